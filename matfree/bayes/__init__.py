@@ -1,0 +1,1 @@
+"""The linear-Gaussian inverse problem and the questions that it answers."""

@@ -1,0 +1,79 @@
+"""SciPy and PyLops operators, which run users' code and so are trusted with nothing."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from matfree.errors import AdjointError, InputError
+from matfree.operators.arrays import require_real, rounding_of
+from matfree.operators.base import Operator
+from matfree.parallel.space import Block, Space
+
+
+class BlackBox(Operator):
+    """An object with `shape`, `matvec` and perhaps `rmatvec`.
+
+    It gets copies, and what it returns is copied at once, so it may overwrite its input or reuse its output buffer.
+    """
+
+    def __init__(self, operator: Any, name: str) -> None:
+        rows, columns = operator.shape
+        super().__init__(Space.serial(columns), Space.serial(rows))
+        self._operator, self.name = operator, name
+        dtype = getattr(operator, "dtype", None) or float
+        require_real(dtype, name)
+        self._accuracy = rounding_of(dtype)
+
+    @property
+    def accuracy(self) -> float:
+        return self._accuracy
+
+    def apply(self, block: Block) -> Block:
+        return self._product(block, "mat", self.codomain, self.name)
+
+    def apply_transpose(self, block: Block) -> Block:
+        missing = AdjointError(f"{self.name} has no adjoint. Give it an rmatvec that applies its transpose.")
+        if not hasattr(self._operator, "rmatvec"):
+            raise missing
+        try:
+            return self._product(block, "rmat", self.domain, f"The adjoint of {self.name[:1].lower()}{self.name[1:]}")
+        except NotImplementedError as error:
+            raise missing from error
+
+    def _product(self, block: Block, prefix: str, target: Space, name: str) -> Block:
+        if block.shape[1] and _takes_blocks(self._operator, prefix):
+            returned = getattr(self._operator, f"{prefix}mat")(np.array(block, order="C"))
+            result = self._checked(returned, (target.size, block.shape[1]), name).astype(float)
+        else:
+            result = np.empty((block.shape[1], target.size)).T
+            for column in range(block.shape[1]):
+                returned = getattr(self._operator, f"{prefix}vec")(block[:, column].copy())
+                result[:, column] = self._checked(np.ravel(returned), (target.size,), name)
+        target.require_finite(result, f"The output of {name[:1].lower()}{name[1:]}")
+        return result
+
+    def _checked(self, returned: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+        array = np.asarray(returned)
+        require_real(array.dtype, name)
+        if array.shape != shape:
+            raise InputError(f"{name} returned shape {array.shape} where {shape} was due.")
+        self._accuracy = max(self._accuracy, rounding_of(array.dtype))
+        return array
+
+
+def _takes_blocks(operator: Any, prefix: str) -> bool:
+    """Whether the author wrote a block product.
+
+    SciPy's stand-in passes (n, 1) columns to code written for 1-D arrays, and does not copy what comes back. Either
+    can give a wrong result silently, so we loop ourselves. SciPy has no public way to ask this.
+    """
+    if not isinstance(operator, LinearOperator):
+        return False
+    kind = type(operator)
+    if kind.__name__ == "_CustomLinearOperator":
+        return getattr(operator, f"_CustomLinearOperator__{prefix}mat_impl", None) is not None
+    if kind.__module__ == LinearOperator.__module__:  # a sum, product, multiple or transpose, or a wrapped matrix
+        parts = [part for part in getattr(operator, "args", ()) if hasattr(part, "matvec")]
+        return all(_takes_blocks(part, "mat") and _takes_blocks(part, "rmat") for part in parts)
+    return getattr(kind, f"_{prefix}mat") is not getattr(LinearOperator, f"_{prefix}mat")

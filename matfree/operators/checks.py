@@ -1,0 +1,45 @@
+"""Tests of what users claim about their operators."""
+
+import numpy as np
+
+from matfree.errors import AdjointError, InputError
+from matfree.operators.base import EPSILON, Operator
+
+# Iterative PDE solvers at their usual defaults stay below this; mistakes in an adjoint lie far above it.
+MISMATCH_LIMIT = 1e-3
+
+
+def adjoint_mismatch(operator: Operator, *, seed: int = 0, columns: int = 1) -> float:
+    """The relative gap between ⟨y, A x⟩ and ⟨Aᵀ y, x⟩ for random x and y: about ‖A − (Aᵀ)ᵀ‖_F / ‖A‖_F. Collective."""
+    domain, codomain = operator.domain, operator.codomain
+    left = codomain.random("normal", range(columns), seed=seed, stream="adjoint test, data")
+    right = domain.random("normal", range(columns), seed=seed, stream="adjoint test, field")
+    pulled, pushed = operator.apply_transpose(left), operator.apply(right)
+    gap = np.abs(codomain.gram(left, pushed) - domain.gram(pulled, right)).max()
+    scale = max(codomain.norms(pushed).max(), domain.norms(pulled).max())
+    return float(gap / scale) if scale else 0.0
+
+
+def require_adjoint(operator: Operator, name: str) -> float:
+    """Refuse a wrong adjoint, at one product each way, and return the mismatch that was found."""
+    mismatch = adjoint_mismatch(operator)
+    if mismatch > MISMATCH_LIMIT:
+        raise AdjointError(
+            f"The adjoint of {name} is not its transpose: ⟨y, F x⟩ and ⟨Fᵀ y, x⟩ differ by {mismatch:.1e} of their "
+            "size. Check rmatvec (multTranspose in PETSc): it must be the plain transpose, without mass matrices, "
+            "of a map that is linear and whose inner solves have converged."
+        )
+    return mismatch
+
+
+def require_symmetric_positive(operator: Operator, name: str) -> None:
+    """Refuse an operator that three random vectors show to be unsymmetric or indefinite. Collective."""
+    space = operator.domain
+    probes = space.random("normal", range(3), seed=0, stream="symmetry test")
+    images = operator.apply(probes)
+    gram = space.gram(probes, images)
+    slack = max(1e3 * operator.accuracy, EPSILON**0.35) * space.norms(images).max()
+    if np.abs(gram - gram.T).max() > slack:
+        raise InputError(f"{name} is not symmetric.")
+    if np.linalg.eigvalsh(gram + gram.T)[0] < -slack:
+        raise InputError(f"{name} is not positive definite: it gives some direction a negative variance or norm.")

@@ -1,0 +1,1 @@
+"""Ranks, the rows that they own, and everything that crosses between them."""

@@ -1,0 +1,83 @@
+"""Groups of ranks that each hold one copy of a model, and the trade of rows for columns between them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from matfree.errors import InputError
+from matfree.parallel.collectives import Team
+from matfree.parallel.space import Block, Space, share
+
+
+class Grid:
+    """A team seen as groups, where `native` is how this rank's group splits a vector.
+
+    In the `shared` space the same vector is split over the whole team. By default each rank's shared rows are part of
+    its native ones, so it trades only with the ranks at its position in the other groups.
+    """
+
+    def __init__(self, team: Team, native: Space, shared: Space | None = None) -> None:
+        if native.team.size > 1 and not set(native.team.members) <= set(team.members):
+            raise InputError("comm must include every rank of the communicators that the PETSc objects live on.")
+        group_id = native.team.members[0] if native.team.size > 1 else -1 - team.rank
+        ids, self._native_rows, sizes = zip(*team.gather((group_id, native.rows, native.size)), strict=True)
+        if len(set(sizes)) > 1:
+            raise InputError(f"Every rank must hold the same model, but sizes {sorted(set(sizes))} were given.")
+        numbers = {group_id: number for number, group_id in enumerate(dict.fromkeys(ids))}
+        self._group_of = [numbers[group_id] for group_id in ids]
+        self.team, self.native = team, native
+        self.groups, self.group = len(numbers), self._group_of[team.rank]
+        self.shared = shared or self._subdivided()
+        # Ranks whose shared rows meet our native ones, and the reverse: fixed, so found once.
+        self._holders = _overlaps(native.rows, self.shared.ownership)
+        self._users = _overlaps(self.shared.rows, self._native_rows)
+
+    def _subdivided(self) -> Space:
+        tables: list[list[range]] = [[] for _ in range(self.groups)]
+        for group, rows in zip(self._group_of, self._native_rows, strict=True):
+            tables[group].append(rows)
+        if any(table != tables[0] for table in tables):
+            return Space.split(self.team, self.native.size)
+        ownership = (share(rows, g, self.groups) for g, rows in zip(self._group_of, self._native_rows, strict=True))
+        return Space(self.team, self.native.size, tuple(ownership))
+
+    def shares(self, columns: int) -> list[range]:
+        """The columns that each group works on."""
+        return [share(range(columns), group, self.groups) for group in range(self.groups)]
+
+    def to_groups(self, block: Block, shares: Sequence[range]) -> Block:
+        """From shared rows of all columns to native rows of the columns ``shares[group]``. Collective."""
+        result = np.empty((self.native.local_size, len(shares[self.group])))
+        self.team.exchange(
+            {rank: block[rows, _slice(shares[self._group_of[rank]])] for rank, rows in self._users.items()},
+            {rank: result[rows] for rank, rows in self._holders.items()},
+        )
+        return result
+
+    def from_groups(self, block: Block, shares: Sequence[range]) -> Block:
+        """The reverse of `to_groups`, for shares that do not overlap. Collective."""
+        result = np.empty((self.shared.local_size, sum(map(len, shares))))
+        self.team.exchange(
+            {rank: block[rows] for rank, rows in self._holders.items()},
+            {rank: result[rows, _slice(shares[self._group_of[rank]])] for rank, rows in self._users.items()},
+        )
+        return result
+
+    def to_native(self, block: Block) -> Block:
+        """Give every group all the columns, in the caller's layout. Collective."""
+        return self.to_groups(block, [range(block.shape[1])] * self.groups)
+
+    def to_shared(self, block: Block) -> Block:
+        """From a native block that every group holds to its shared rows. Collective."""
+        shares = self.shares(block.shape[1])
+        return self.from_groups(block[:, _slice(shares[self.group])], shares)
+
+
+def _slice(columns: range) -> slice:
+    return slice(columns.start, columns.stop)
+
+
+def _overlaps(mine: range, others: Sequence[range]) -> dict[int, slice]:
+    """For each rank whose rows meet ours, where they lie among ours."""
+    bounds = ((rank, max(mine.start, rows.start), min(mine.stop, rows.stop)) for rank, rows in enumerate(others))
+    return {rank: slice(start - mine.start, stop - mine.start) for rank, start, stop in bounds if start < stop}

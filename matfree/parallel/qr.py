@@ -1,0 +1,49 @@
+"""QR of a tall block whose rows are split over a team."""
+
+import numpy as np
+import scipy.linalg
+
+from matfree.parallel.collectives import Team
+
+# Two Cholesky passes are much faster than Householder QR, and as accurate while the Gram matrix is this healthy.
+_SMALLEST_GRAM_EIGENVALUE = 1e-11
+_CHOLESKY_FROM_ROWS = 2000
+
+
+def tall_qr(team: Team, block: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return Q, split like `block`, and the upper triangular R with a non-negative diagonal."""
+    if block.shape[1] and rows >= max(_CHOLESKY_FROM_ROWS, 4 * block.shape[1]):
+        first = team.once(_cholesky_pair, team.sum(block.T @ block))
+        if first is not None:
+            nearly = block @ first[1]
+            second = team.once(_cholesky_pair, team.sum(nearly.T @ nearly))
+            if second is not None:
+                return nearly @ second[1], second[0] @ first[0]
+    local_q, local_r = _householder(block)
+    if team.size == 1:
+        return local_q, local_r
+    factors = team.gather(local_r)
+    top_q, top_r = team.once(_householder, np.vstack(factors))
+    start = sum(len(factor) for factor in factors[: team.rank])
+    return local_q @ top_q[start : start + len(local_r)], top_r
+
+
+def _cholesky_pair(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """R and its inverse, or None if the columns are too close to dependent."""
+    scale = np.sqrt(np.diag(gram))
+    if not np.all((scale > 1e-140) & (scale < 1e140)):
+        return None
+    unit = gram / np.outer(scale, scale)
+    if np.linalg.eigvalsh(unit)[0] < _SMALLEST_GRAM_EIGENVALUE:
+        return None
+    upper = np.linalg.cholesky(unit).T
+    return upper * scale, np.linalg.inv(upper) / scale[:, None]
+
+
+def _householder(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if block.size == 0:
+        return np.zeros((len(block), 0)), np.zeros((0, block.shape[1]))
+    q, r = scipy.linalg.qr(block, mode="economic", check_finite=False)
+    signs = np.where(np.diag(r) < 0, -1.0, 1.0)
+    q *= signs
+    return q, r * signs[:, None]

@@ -1,0 +1,115 @@
+"""Which rows each rank owns, and every operation that crosses rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from matfree.errors import InputError
+from matfree.parallel.collectives import SOLO, Team
+from matfree.parallel.entries import Distribution, random_entries
+from matfree.parallel.machine import require_memory
+from matfree.parallel.qr import tall_qr
+
+Block = np.ndarray
+"""A float64 array (local rows, columns). Either dimension may be zero, and no function changes one it was given."""
+
+
+def share(whole: range, index: int, parts: int) -> range:
+    """Part `index` of `parts` consecutive, near-equal parts of a range."""
+    return whole[-(-index * len(whole) // parts) : -(-(index + 1) * len(whole) // parts)]
+
+
+@dataclass(frozen=True, repr=False)
+class Space:
+    """Vectors of length `size` whose rows are split over a team, one stretch for each rank."""
+
+    team: Team
+    size: int
+    ownership: tuple[range, ...]
+
+    @classmethod
+    def serial(cls, size: int) -> "Space":
+        """Whole vectors in this process."""
+        return cls.split(SOLO, size)
+
+    @classmethod
+    def split(cls, team: Team, size: int) -> "Space":
+        """Rows split evenly, in rank order."""
+        return cls(team, int(size), tuple(share(range(size), rank, team.size) for rank in range(team.size)))
+
+    @classmethod
+    def from_local(cls, team: Team, rows: range) -> "Space":
+        """The space in which this rank owns `rows`. Collective."""
+        ownership = tuple(team.gather(rows))
+        return cls(team, sum(map(len, ownership)), ownership)
+
+    @property
+    def rows(self) -> range:
+        """The global numbers of this rank's rows."""
+        return self.ownership[self.team.rank]
+
+    @property
+    def local_size(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"{self.size} rows" + (f" on {self.team.size} ranks" if self.team.size > 1 else "")
+
+    def zeros(self, columns: int) -> Block:
+        return np.zeros((self.local_size, columns))
+
+    def units(self, indices: range | np.ndarray) -> Block:
+        """The given columns of the identity."""
+        block, local = self.zeros(len(indices)), np.asarray(indices, dtype=int) - self.rows.start
+        mine = np.flatnonzero((local >= 0) & (local < self.local_size))
+        block[local[mine], mine] = 1.0
+        return block
+
+    def random(self, distribution: Distribution, columns: range, *, seed: int, stream: str) -> Block:
+        """Random columns, the same on every layout. Different streams are independent."""
+        return random_entries(distribution, self.rows, columns, seed, stream)
+
+    def local_part(self, whole: np.ndarray) -> np.ndarray:
+        """This rank's rows of an array that every rank holds whole."""
+        return whole[self.rows.start : self.rows.stop]
+
+    def gram(self, left: Block, right: Block) -> np.ndarray:
+        """``leftᵀ right``. Collective."""
+        return self.team.sum(left.T @ right)
+
+    def dots(self, left: Block, right: Block) -> np.ndarray:
+        """The inner products of matching columns. Collective."""
+        return self.team.sum(np.einsum("ij,ij->j", left, right))
+
+    def norms(self, block: Block) -> np.ndarray:
+        """The Euclidean norm of each column. Collective."""
+        return np.sqrt(self.dots(block, block))
+
+    def qr(self, block: Block) -> tuple[Block, np.ndarray]:
+        """``block = Q R``, where Q has min(size, columns) orthonormal columns. Collective."""
+        return tall_qr(self.team, block, self.size)
+
+    def gather(self, block: Block) -> np.ndarray:
+        """The whole block on every rank. Collective; for small spaces, as it undoes the split."""
+        if self.team.size == 1:
+            return block
+        require_memory(8 * self.size * block.shape[1], f"Collecting {block.shape[1]} vectors of {self} on one rank")
+        whole = np.empty((self.size, block.shape[1]))
+        self.team.exchange(
+            dict.fromkeys(range(self.team.size), np.ascontiguousarray(block)),
+            {rank: whole[rows.start : rows.stop] for rank, rows in enumerate(self.ownership)},
+        )
+        return whole
+
+    def first_row(self, mask: np.ndarray) -> int | None:
+        """The first global row at which a mask of the local rows is true. Collective."""
+        local = self.rows.start + int(np.argmax(mask)) if mask.any() else self.size
+        first = -int(self.team.max(-local))
+        return None if first == self.size else first
+
+    def require_finite(self, block: Block, name: str) -> None:
+        """Refuse NaN and infinity on every rank alike, naming the first index. Collective."""
+        finite = np.isfinite(block)
+        index = self.first_row(np.zeros(0, dtype=bool) if finite.all() else ~finite.all(axis=1))
+        if index is not None:
+            raise InputError(f"{name} has a NaN or infinite value at index {index}.")

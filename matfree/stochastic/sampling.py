@@ -1,0 +1,75 @@
+"""Intervals for the mean of quadratic forms xᵀBx over random sign vectors x.
+
+Such samples are skewed like χ² when one eigenvalue of B dominates, and a Student-t interval on a few of them then
+fails. A block of probes reveals more than its samples: off the diagonal of XᵀBX, squares estimate tr(B²) and triple
+products tr(B³). These give the variance and the skewness with many degrees of freedom, almost independently of the
+mean, so stopping when the interval is narrow does not bias it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaincinv, ndtri, stdtrit
+
+# Each tail of a 95% interval is 2.5%. The rest of the margin pays for stopping at the first narrow one.
+TAIL = 0.015
+_LARGEST_SKEWNESS = 8**0.5  # that of χ² with one degree of freedom, where B has rank one
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A sample mean, with the standard deviation, skewness and degrees of freedom of its error."""
+
+    value: float
+    deviation: float = 0.0
+    skewness: float = 0.0
+    freedom: float = np.inf
+
+    @classmethod
+    def of_gram(cls, gram: np.ndarray) -> "Mean":
+        """From XᵀBX, for a symmetric B and at least three independent sign vectors X."""
+        count, samples = len(gram), np.diag(gram)
+        cross = (gram + gram.T) / 2 - np.diag(samples)
+        scale = float(np.abs(cross).max())
+        if scale == 0:
+            return cls(float(samples.mean()), float(samples.std(ddof=1)) / count**0.5, 0.0, count - 1)
+        cross, pairs = cross / scale, count * (count - 1)
+        second = float((cross**2).sum()) / pairs
+        third = float((cross @ cross * cross).sum()) / (pairs * (count - 2))
+        skewness = float(np.clip(8 * third / (2 * second) ** 1.5, -_LARGEST_SKEWNESS, _LARGEST_SKEWNESS))
+        # Signs do not feel the diagonal of B. Where that matters, the samples themselves show a far smaller spread.
+        sampled_ceiling = float((samples / scale).var(ddof=1)) * (count - 1) / (2 * gammaincinv((count - 1) / 2, 0.02))
+        deviation = scale * (min(2 * second, sampled_ceiling) / count) ** 0.5
+        return cls(float(samples.mean()), deviation, skewness / count**0.5, pairs / 2)
+
+    def shifted(self, offset: float, factor: float = 1.0) -> "Mean":
+        """The mean of ``offset + factor * sample``."""
+        skewness = self.skewness * float(np.sign(factor))
+        return Mean(offset + factor * self.value, abs(factor) * self.deviation, skewness, self.freedom)
+
+    def interval(self, tail: float = TAIL) -> tuple[float, float]:
+        """Bounds that the true mean passes with probability `tail` each.
+
+        The error is taken for a gamma variable of unknown scale, which is exact for equal eigenvalues of any number.
+        """
+        normal = float(ndtri(1 - tail))
+        reach = self.deviation * float(stdtrit(self.freedom, 1 - tail)) / normal
+        if abs(self.skewness) < 1e-4:
+            return self.value - normal * reach, self.value + normal * reach
+        shape = 4 / self.skewness**2
+        ends = self.value + 2 * reach / self.skewness * (shape / gammaincinv(shape, [tail, 1 - tail]) - 1)
+        return float(ends.min()), float(ends.max())
+
+
+def weighted_sum(means: Sequence[Mean], weights: Sequence[float] | np.ndarray) -> Mean:
+    """The sum of independent means times non-negative weights."""
+    value = float(np.dot(weights, [mean.value for mean in means]))
+    spreads = np.multiply(weights, [mean.deviation for mean in means])
+    if not spreads.any():
+        return Mean(value)
+    deviation = float(spreads.max() * np.linalg.norm(spreads / spreads.max()))
+    shares = spreads / deviation
+    inverse_freedom = float(np.sum(shares**4 / [mean.freedom for mean in means]))  # Welch and Satterthwaite
+    skewness = float(np.dot(shares**3, [mean.skewness for mean in means]))
+    return Mean(value, deviation, skewness, 1 / inverse_freedom if inverse_freedom else np.inf)
