@@ -1,0 +1,134 @@
+"""Factorizations of matrices that one process holds whole: LAPACK, CHOLMOD and SuperLU."""
+
+import ctypes
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.sparse.linalg import splu
+
+from matfree.parallel.space import Block
+
+Solve = Callable[[Block], Block]
+
+
+def cholmod() -> Any:
+    """The CHOLMOD module of scikit-sparse 0.5 or later, or None."""
+    module = import_module("sksparse.cholmod") if find_spec("sksparse") else None
+    return module if hasattr(module, "CholeskyFactor") else None
+
+
+def cholesky(matrix: Any) -> Solve | None:
+    """Solves with a symmetric matrix, or None if it is not positive definite."""
+    if not scipy.sparse.issparse(matrix):
+        upper, failed = scipy.linalg.lapack.dpotrf(matrix)
+        return None if failed else partial(scipy.linalg.cho_solve, (upper, False), check_finite=False)
+    matrix = _compressed_columns(matrix)
+    if cholmod():
+        factor = _cholmod_numeric(cholmod().CholeskyFactor(matrix), matrix)
+        return None if factor is None else lambda block: factor.solve(block).reshape(block.shape)
+    factor = _superlu_without_pivoting(matrix)
+    return None if _superlu_pivots(factor) is None else factor.solve
+
+
+def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
+    """Solves with a matrix and with its transpose, or None if a pivot is zero."""
+    if not scipy.sparse.issparse(matrix):
+        *factors, failed = scipy.linalg.lapack.dgetrf(matrix)
+        solve = partial(scipy.linalg.lu_solve, factors, check_finite=False)
+        return None if failed else (solve, partial(solve, trans=1))
+    factor = _superlu(matrix)
+    if factor is None:
+        return None
+    if symmetric:
+        return factor.solve, factor.solve
+    # SuperLU's transposed solve goes column by column, at 1.7 times the cost. A second factorization soon pays.
+    transposed = cache(lambda: _superlu(matrix.T))
+
+    def solve_transposed(block: Block) -> Block:
+        return transposed().solve(block) if block.shape[1] > 1 and transposed() else factor.solve(block, "T")
+
+    return factor.solve, solve_transposed
+
+
+def pivots_along(pair: Any, steps: Sequence[float]) -> Iterator[np.ndarray | None]:
+    """Cholesky pivots of ``pair.real + t * pair.imag`` for each t, in one order; None where it is not definite."""
+    pair = _compressed_columns(pair)
+    analysis = None
+    for step in steps:
+        values = pair.data.real + step * pair.data.imag  # zeros stay stored, so the pattern never changes
+        matrix = scipy.sparse.csc_array((values, pair.indices, pair.indptr), shape=pair.shape)
+        if cholmod():
+            analysis = cholmod().CholeskyFactor(matrix) if analysis is None else analysis
+            yield _cholmod_pivots(_cholmod_numeric(analysis.copy(), matrix))
+        else:
+            yield _superlu_pivots(_superlu_without_pivoting(matrix))
+
+
+def _compressed_columns(matrix: Any) -> Any:
+    matrix = scipy.sparse.csc_array(matrix)
+    matrix.sum_duplicates()
+    matrix.indices, matrix.indptr = (part.astype(np.intc, copy=False) for part in (matrix.indices, matrix.indptr))
+    return matrix
+
+
+@contextmanager
+def _silent_cholmod() -> Iterator[None]:
+    """CHOLMOD reports a failed pivot on standard output, and scikit-sparse has no switch for that."""
+    library = ctypes.CDLL(cholmod().__file__)
+    library.SuiteSparse_config_printf_func_get.restype = ctypes.c_void_p
+    printer = library.SuiteSparse_config_printf_func_get()
+    library.SuiteSparse_config_printf_func_set(None)
+    try:
+        with warnings.catch_warnings(action="ignore", category=cholmod().CholmodWarning):  # we judge the condition
+            yield
+    finally:
+        library.SuiteSparse_config_printf_func_set(ctypes.c_void_p(printer))
+
+
+def _cholmod_numeric(factor: Any, matrix: Any) -> Any:
+    try:
+        with _silent_cholmod():
+            factor.factorize(matrix, ldl=False)
+    except cholmod().CholmodNotPositiveDefiniteError:
+        return None
+    return factor
+
+
+def _cholmod_pivots(factor: Any) -> np.ndarray | None:
+    return None if factor is None else factor.factor.diagonal() ** 2
+
+
+def _superlu(matrix: Any) -> Any:
+    """Order symmetrically, at half the fill, where the pivots are likely to stay on the diagonal."""
+    matrix = _compressed_columns(matrix)
+    if (np.abs(matrix.diagonal()) >= 0.05 * abs(matrix).max(axis=0).toarray().ravel()).all():
+        return _splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.01, options={"SymmetricMode": True})
+    return _splu(matrix)
+
+
+def _superlu_without_pivoting(matrix: Any) -> Any:
+    return _splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
+
+
+def _splu(matrix: Any, **options: Any) -> Any:
+    try:
+        return splu(matrix, **options)
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        return None
+
+
+def _superlu_pivots(factor: Any) -> np.ndarray | None:
+    if factor is None or (factor.perm_r != factor.perm_c).any():
+        return None
+    pivots = factor.U.diagonal()
+    return pivots if (pivots > 0).all() else None
