@@ -1,0 +1,48 @@
+"""The forward map of a steady PDE."""
+
+from typing import Any
+
+from matfree.models.placing import fitted
+from matfree.operators.adapt import as_operator
+from matfree.operators.base import Operator, require_square
+from matfree.operators.factorization import factorize
+from matfree.parallel.space import Block
+
+
+class Steady(Operator):
+    """The map from a source m to the data ``B u``, where ``K u = source m``, with its exact discrete adjoint.
+
+    K is factored once, and each product is one block solve. With PETSc, creating and applying it are collective.
+
+    Parameters
+    ----------
+    K
+        The square system matrix, boundary conditions included: an array, a sparse matrix or an assembled PETSc `Mat`.
+        It need not be symmetric.
+    B
+        The observations, one row for each datum, as any operator. Beside a distributed K it is a `Mat`, or an array
+        or sparse matrix that every rank holds whole.
+    source
+        Maps the unknown to the right-hand side; usually the mass matrix. It may be rectangular. Default: the identity.
+    options_prefix
+        The prefix of the PETSc options that set the solver of K.
+    """
+
+    def __init__(self, K: Any, B: Any, source: Any = None, *, options_prefix: str = "pde_") -> None:
+        system = as_operator(K, "K")
+        require_square(system, "K")
+        self._observe = fitted(B, "B", "K", domain=system.domain)
+        self._source = None if source is None else fitted(source, "source", "K", codomain=system.codomain)
+        self._inverse = factorize(system, "K", options_prefix=options_prefix)
+        super().__init__(self._source.domain if self._source else system.codomain, self._observe.codomain)
+
+    def apply(self, block: Block) -> Block:
+        return self._observe.apply(self._inverse.apply(self._source.apply(block) if self._source else block))
+
+    def apply_transpose(self, block: Block) -> Block:
+        adjoint = self._inverse.apply_transpose(self._observe.apply_transpose(block))
+        return self._source.apply_transpose(adjoint) if self._source else adjoint
+
+    @property
+    def accuracy(self) -> float:
+        return max(part.accuracy for part in (self._source, self._inverse, self._observe) if part)
