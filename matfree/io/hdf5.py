@@ -1,0 +1,94 @@
+"""HDF5 files, MATLAB's v7.3 among them. Call these through `isolated`."""
+
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+import scipy.sparse
+
+from matfree.errors import InputError
+from matfree.io.source import Source, checked_sparse, printable, require_room
+
+_COMPRESSED = {"csr": scipy.sparse.csr_array, "csc": scipy.sparse.csc_array}
+_FORMAT_ATTRIBUTES = ("format", "encoding-type", "h5sparse_format")
+
+
+def read_hdf5(source: Source) -> Any:
+    with h5py.File(source.path, "r", locking=False) as file:  # many cluster file systems have no locks
+        spellings = (source.name, source.name.replace(".", "/")) if source.name else ()  # a struct's field is a.b
+        name = next((name for name in spellings if name in file and _is_variable(file[name])), None)
+        node = file[name or source.choose(_variables(file))]
+        if "MATLAB_class" in node.attrs:
+            return _matlab_variable(node)
+        return whole_dataset(node) if isinstance(node, h5py.Dataset) else _compressed_matrix(node)
+
+
+def whole_dataset(dataset: Any) -> np.ndarray:
+    """A dataset's values. HDF5 would give zeros for any part that is missing, so that is refused."""
+    name = printable(dataset.name)
+    if dataset.shape is None or dataset.is_virtual or dataset.external:
+        raise InputError(f"the values of {name} are not stored in this file.")
+    require_room(dataset.shape, itemsize=dataset.dtype.itemsize)
+    if dataset.chunks:
+        due = math.prod(-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+        whole = dataset.id.get_num_chunks() == due
+    else:
+        whole = dataset.dtype.hasobject or dataset.id.get_storage_size() == dataset.nbytes
+    if not whole:
+        raise InputError(f"{name} is damaged or was not written to its end: its data do not fill {dataset.shape}.")
+    return np.array(dataset.asstr()[()], dtype=str) if h5py.check_string_dtype(dataset.dtype) else np.asarray(dataset)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) or "MATLAB_sparse" in node.attrs or {"indices", "indptr"} <= set(node)
+
+
+def _variables(file: Any) -> list[str]:
+    names: list[str] = []
+
+    def visit(name: str, node: Any) -> None:
+        inside = node.parent.name != "/" and _is_variable(node.parent)
+        if not name.startswith("#") and not inside and _is_variable(node):  # MATLAB keeps its own things under "#"
+            names.append(name)
+
+    file.visititems(visit)
+    return names
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _matlab_variable(node: Any) -> Any:
+    kind = _text(node.attrs["MATLAB_class"])
+    if not kind.startswith(("double", "single", "int", "uint", "logical")):
+        raise InputError(f"{printable(node.name[1:])} is a MATLAB {printable(kind)}, not a numeric array.")
+    if node.attrs.get("MATLAB_empty"):
+        raise InputError(f"{printable(node.name[1:])} is empty.")
+    if isinstance(node, h5py.Dataset):
+        return _joined(whole_dataset(node)).T  # MATLAB stores by columns
+    pointers = whole_dataset(node["jc"])
+    shape = int(node.attrs["MATLAB_sparse"]), len(pointers) - 1
+    require_room(shape, entries=int(pointers[-1]))
+    if not pointers.any() and "data" not in node:
+        return scipy.sparse.csr_array(shape)
+    parts = _joined(whole_dataset(node["data"])), whole_dataset(node["ir"]), pointers
+    return checked_sparse(scipy.sparse.csc_array(parts, shape=shape))
+
+
+def _joined(values: np.ndarray) -> np.ndarray:
+    return values["real"] + 1j * values["imag"] if values.dtype.names == ("real", "imag") else values
+
+
+def _compressed_matrix(group: Any) -> Any:
+    """A group with SciPy's `data`, `indices` and `indptr`."""
+    formats = [_text(group.attrs[key])[:3] for key in _FORMAT_ATTRIBUTES if key in group.attrs]
+    if not formats or formats[0] not in _COMPRESSED or not ("shape" in group.attrs or "shape" in group):
+        raise InputError(f"the sparse matrix {printable(group.name)} needs the attributes shape and format (csr, csc).")
+    shape = tuple(group.attrs["shape"] if "shape" in group.attrs else whole_dataset(group["shape"]))
+    data, indices, pointers = (whole_dataset(group[part]) for part in ("data", "indices", "indptr"))
+    require_room(shape, entries=len(data))
+    if pointers[-1] != len(data):
+        raise InputError(f"{printable(group.name)} is damaged: it has {len(data)} values for {pointers[-1]} entries.")
+    return checked_sparse(_COMPRESSED[formats[0]]((data, indices, pointers), shape=shape))

@@ -1,0 +1,258 @@
+"""Results in one versioned HDF5 layout, which docs/files.md describes."""
+
+import json
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+import matfree
+from matfree.errors import InputError
+from matfree.io.atomic import PathLike, atomic_write
+from matfree.io.hdf5 import whole_dataset
+from matfree.io.isolation import isolated
+from matfree.io.source import Source, blamed
+from matfree.operators.arrays import real_array
+from matfree.operators.layout import Layout
+from matfree.parallel.collectives import team_of
+from matfree.parallel.space import Block, Space
+from matfree.stochastic.estimate import Cost, Estimate, Step
+
+FORMAT, FORMAT_VERSION = "matfree result", 1
+
+_GROUPS = ("estimates", "arrays", "layout", "versions")
+_PARTS = ("variance", "bias")
+_PACKAGES = ("numpy", "scipy", "h5py", "mpi4py", "petsc4py")
+
+
+@dataclass(frozen=True, eq=False)
+class SavedEstimate(Estimate):
+    """An estimate from a file. Its `parts` are attributes too, as in ``risk.variance``."""
+
+    parts: Mapping[str, Estimate] = field(default_factory=dict, repr=False)
+
+    def __getattr__(self, name: str) -> Estimate:
+        if name not in vars(self).get("parts", ()):
+            raise AttributeError(name)
+        return self.parts[name]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What a result file holds.
+
+    Attributes
+    ----------
+    estimates
+        By name, each with its interval, cost, history and parts.
+    fields
+        Arrays with one row for each unknown, whole. `mean` and `variance` are among them if they were saved.
+    arrays
+        Any other arrays.
+    seed
+        The seed of the run, if one was given.
+    layout
+        ``ranks``, ``groups`` and ``block_size``.
+    versions
+        Of Python, matfree and the libraries that were loaded.
+    details
+        The caller's notes. A command stores its options and its JSON report here.
+    """
+
+    estimates: dict[str, SavedEstimate]
+    fields: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]
+    seed: int | None
+    layout: dict[str, int]
+    versions: dict[str, str]
+    details: dict[str, Any]
+
+    @property
+    def mean(self) -> np.ndarray | None:
+        return self.fields.get("mean")
+
+    @property
+    def variance(self) -> np.ndarray | None:
+        return self.fields.get("variance")
+
+
+def save_result(
+    path: PathLike,
+    problem: Any = None,
+    *,
+    estimates: Mapping[str, Estimate] | None = None,
+    fields: Mapping[str, Any] | None = None,
+    arrays: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    details: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    comm: Any = None,
+) -> None:
+    """Write a result file, all or nothing. Collective over the problem's ranks, of which the first writes.
+
+    Parameters
+    ----------
+    path
+        The HDF5 file.
+    problem
+        The `InverseProblem` that was solved. It tells how the fields are split, and no rank collects a whole one.
+    estimates
+        By name, such as ``{"risk": risk}``.
+    fields
+        Arrays in the caller's layout with one row for each unknown, such as ``{"mean": posterior.mean}``.
+    arrays
+        Other arrays of numbers or text, which every rank holds whole.
+    seed
+        The seed of the run.
+    details
+        Anything else that JSON can hold.
+    overwrite
+        Replace an existing file, which is otherwise refused.
+    comm
+        The ranks that call this together, where there is no `problem`.
+    """
+    team = team_of(comm) if problem is None else problem.fields.team
+    layout = {"ranks": team.size, "groups": team.size}
+    if problem is not None:
+        layout |= {"groups": problem.fields.grid.groups, "block_size": problem.block_size}
+    for name in [*(estimates or {}), *(fields or {}), *(arrays or {})]:
+        if (
+            not isinstance(name, str)
+            or name in ("", ".")
+            or "/" in name
+            or (name in _GROUPS and name in (fields or {}))
+        ):
+            raise InputError(f"{name!r} cannot name a part of a result: it is reserved, empty or holds a slash.")
+    shared = {}
+    for name, values in (fields or {}).items():
+        with team.together():
+            array = real_array(values, f"The field {name}")
+            if array.ndim not in (1, 2):
+                raise InputError(f"The field {name} must have one row for each unknown, but has shape {array.shape}.")
+        split = Layout(team, Space.serial(len(array))) if problem is None else problem.fields
+        block = split.take_columns(array if array.ndim == 2 else array[:, None], f"The field {name}")
+        shared[name] = split.space, block, (split.space.size, *array.shape[1:])
+    # Parts may be computed on demand, which takes every rank.
+    described = {name: _with_parts(estimate) for name, estimate in (estimates or {}).items()}
+    pieces = ((name, *piece) for name, (space, block, _) in shared.items() for piece in _through_root(space, block))
+    with team.together():
+        try:
+            if team.rank == 0:
+                with atomic_write(path, overwrite=overwrite) as temporary, create_hdf5(temporary) as file:
+                    _write_notes(file, seed, layout, details or {})
+                    _write_estimates(file.create_group("estimates"), described)
+                    _write_arrays(file.create_group("arrays"), arrays or {})
+                    for name, (_, _, shape) in shared.items():
+                        file.create_dataset(name, shape, float, fletcher32=all(shape))
+                    for name, rows, values in pieces:
+                        file[name][rows.start : rows.stop] = values.reshape(len(rows), *file[name].shape[1:])
+        finally:
+            for _ in pieces:  # the other ranks send here, and rank 0 must hear them out even after a failure
+                pass
+
+
+def create_hdf5(path: PathLike) -> Any:
+    """A new file with checksums on its structure. Without a chunk cache, a full disk is reported where it is met."""
+    return h5py.File(path, "w", libver=("v108", "v110"), locking=False, rdcc_nbytes=0)
+
+
+def load_result(path: PathLike) -> Result:
+    """Read a file that `save_result` or ``--output`` wrote, in this or any earlier version of matfree."""
+    with blamed(path):
+        return isolated(_read, Source.find(path))
+
+
+def _through_root(space: Space, block: Block) -> Iterator[tuple[range, Block]]:
+    """On rank 0, each rank's rows in turn. The other ranks send theirs and yield nothing."""
+    team = space.team
+    for rank, rows in enumerate(space.ownership):
+        if rows and team.rank in (0, rank):
+            incoming = {rank: np.empty((len(rows), block.shape[1]))} if team.rank == 0 else {}
+            team.exchange({0: block} if team.rank == rank else {}, incoming)
+            yield from ((rows, values) for values in incoming.values())
+
+
+def _with_parts(estimate: Estimate) -> SavedEstimate:
+    if not isinstance(estimate, Estimate):
+        raise InputError(f"estimates must hold results such as bayes_risk gives, not a {type(estimate).__name__}.")
+    parts = {name: part for name in _PARTS if isinstance(part := getattr(estimate, name, None), Estimate)}
+    common = {name: getattr(estimate, name) for name in Estimate.__dataclass_fields__}
+    return SavedEstimate(**common, parts={name: _with_parts(part) for name, part in parts.items()})
+
+
+def _write_notes(file: Any, seed: int | None, layout: dict[str, int], details: Mapping[str, Any]) -> None:
+    try:
+        notes = json.dumps(dict(details), default=lambda value: value.tolist())
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"details must hold only what JSON can: {error}") from None
+    file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION, details=notes)
+    if seed is not None:
+        file.attrs["seed"] = seed if seed < 2**63 else str(seed)
+    file.create_group("layout").attrs.update(layout)
+    versions = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
+    file.create_group("versions").attrs.update(versions, python=platform.python_version(), matfree=matfree.__version__)
+
+
+def _write_estimates(parent: Any, estimates: Mapping[str, Any]) -> None:
+    for name, estimate in estimates.items():
+        group = parent.create_group(name)
+        group.attrs.update(
+            {key: getattr(estimate, key) for key in ("value", "interval", "converged", "method", "reason")}
+        )
+        group.create_group("cost").attrs.update(asdict(estimate.cost))
+        steps = [(step.solves, step.value, *step.interval) for step in estimate.history]
+        _write_arrays(group, {"history": np.array(steps, dtype=float).reshape(len(steps), 4)})
+        _write_estimates(group.create_group("parts"), estimate.parts)
+
+
+def _write_arrays(group: Any, arrays: Mapping[str, Any]) -> None:
+    for name, values in arrays.items():
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufU" or np.ma.is_masked(values):
+            raise InputError(f"The array {name} must hold real numbers or text, without a mask.")
+        if array.dtype.kind == "U":
+            group.create_dataset(name, data=array.astype(object), dtype=h5py.string_dtype())
+        else:
+            group.create_dataset(name, data=array, fletcher32=bool(array.ndim and array.size))
+
+
+def _read(source: Source) -> Result:
+    with h5py.File(source.path, "r", locking=False) as file:
+        if file.attrs.get("format") != FORMAT:
+            raise InputError("this is not a matfree result.")
+        if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
+            raise InputError(
+                f"the result has format version {version}, and matfree {matfree.__version__} reads versions up to "
+                f"{FORMAT_VERSION}. Upgrade matfree."
+            )
+        return Result(
+            estimates=_read_estimates(file["estimates"]),
+            fields={name: whole_dataset(file[name]) for name in file if name not in _GROUPS},
+            arrays={name: whole_dataset(file["arrays"][name]) for name in file["arrays"]},
+            seed=int(file.attrs["seed"]) if "seed" in file.attrs else None,
+            layout={name: int(count) for name, count in file["layout"].attrs.items()},
+            versions=dict(file["versions"].attrs),
+            details=json.loads(file.attrs["details"]),
+        )
+
+
+def _read_estimates(parent: Any) -> dict[str, SavedEstimate]:
+    estimates = {}
+    for name in parent:
+        group = parent[name]
+        steps = whole_dataset(group["history"]).tolist()
+        estimates[name] = SavedEstimate(
+            value=float(group.attrs["value"]),
+            interval=tuple(group.attrs["interval"].tolist()),
+            converged=bool(group.attrs["converged"]),
+            method=group.attrs["method"],
+            cost=Cost(**{kind: int(count) for kind, count in group["cost"].attrs.items()}),
+            reason=group.attrs["reason"],
+            history=tuple(Step(int(solves), value, (low, high)) for solves, value, low, high in steps),
+            parts=_read_estimates(group["parts"]),
+        )
+    return estimates
