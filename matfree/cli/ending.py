@@ -1,0 +1,81 @@
+"""How a command ends: its exit status, and one message whatever the number of ranks."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import TextIO
+
+from matfree import errors
+from matfree.parallel import failure
+from matfree.parallel.collectives import world
+
+FAILED, BAD_INPUT, NOT_CONVERGED = 1, 2, 3
+
+
+def guarded(run: Callable[[], int]) -> int:
+    """Call `run` on every rank. An error that all of them meet is shown once; any other ends the job at once."""
+    try:
+        team = world()
+    except errors.MatfreeError as error:  # the ranks cannot reach each other, so each must speak
+        print(f"matfree: error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    try:
+        with team.abort_unless_shared():
+            return run()
+    except SystemExit as leaving:  # argparse has shown the help or the version
+        if leaving.code:
+            raise
+        return 0
+    except KeyboardInterrupt:
+        if team.size > 1:  # the others may be waiting in MPI, where no signal handler runs
+            failure.abort("matfree: interrupted\n" if team.rank == 0 else "", 128 + signal.SIGINT)
+        print("matfree: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as error:
+        status, message = team.broadcast(_verdict(error))
+        if team.rank == 0:
+            print(message, file=sys.stderr, flush=True)
+        team.max(0)  # a launcher may end the job as soon as one rank has left
+        return status
+
+
+def _verdict(error: Exception) -> tuple[int, str]:
+    if isinstance(error, errors.Interrupted):
+        return 128 + error.signal, f"matfree: {error}"
+    if isinstance(error, errors.RankError):
+        return FAILED, str(error).rstrip()
+    if isinstance(error, errors.MatfreeError):
+        return NOT_CONVERGED if isinstance(error, errors.ConvergenceError) else BAD_INPUT, f"matfree: error: {error}"
+    if isinstance(error, MemoryError):
+        return BAD_INPUT, f"matfree: error: the memory ran out. {error}".rstrip()
+    return FAILED, "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextmanager
+def quiet_stdout(*, restore: bool) -> Iterator[Callable[[str], None]]:
+    """Send what models print, from Python or C, to standard error. Yields a function that writes to the real output."""
+    original: TextIO = sys.stdout
+    original.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+
+    def write(text: str) -> None:
+        encoding = original.encoding or "utf-8"
+        original.flush()
+        os.dup2(saved, 1)
+        with suppress(BrokenPipeError):  # as after `| head`
+            original.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            original.flush()
+        os.dup2(2, 1)
+
+    try:
+        with redirect_stdout(sys.stderr):
+            yield write
+    finally:
+        original.flush()
+        if restore:
+            os.dup2(saved, 1)
+        os.close(saved)

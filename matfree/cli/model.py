@@ -1,0 +1,97 @@
+"""Find a model's `build` function, built in or the user's, and call it on each group."""
+
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import Any
+
+import matfree as mf
+from matfree.cli.options import MODELS
+from matfree.errors import InputError, MatfreeError, MissingDependencyError, require_module
+from matfree.parallel.collectives import group_communicator, team_of, world
+
+
+def group_of(args: Namespace) -> Any:
+    """The communicator of this rank's group. None stands for a lone process that has no use for MPI. Collective."""
+    team, petsc = world(), args.backend == "petsc"
+    if petsc:
+        require_module("petsc4py.PETSc", "--backend petsc", "conda install -c conda-forge petsc4py")
+    groups = getattr(args, "groups", None) or (1 if petsc else team.size)
+    if team.size == groups == 1 and not petsc and args.model in (None, *MODELS):
+        return None
+    try:
+        return group_communicator(team, groups)
+    except MissingDependencyError:
+        if petsc:
+            raise
+        return None
+
+
+def build_model(args: Namespace, group: Any) -> "mf.Case":
+    """The case that ``--model`` gives on this rank's group. Collective."""
+    with _foreign_code(group):
+        build = _find(args.model)
+        keywords = _keywords(build, args)
+    with _foreign_code(group):
+        built = build(group, **keywords)
+        if not isinstance(built, mf.InverseProblem | mf.Case):
+            raise InputError(f"{args.model} must return an InverseProblem or a Case, not {type(built).__name__}.")
+    return built if isinstance(built, mf.Case) else mf.Case(built)
+
+
+@contextmanager
+def _foreign_code(group: Any) -> Iterator[None]:
+    """Groups may take unequal times to find bad input, so they wait for each other. A bug waits for nobody."""
+    team = world()
+    with team.together(), team_of(group).abort_unless_shared():
+        try:
+            yield
+        except MatfreeError:
+            raise
+        except (Exception, SystemExit) as error:
+            with team.abort_unless_shared():
+                if isinstance(error, SystemExit):
+                    raise RuntimeError(f"The model called exit({error.code!r}).") from error
+                raise
+
+
+def _find(model: str) -> Callable[..., Any]:
+    from matfree.io.source import Source, blamed
+
+    if model in MODELS:
+        return import_module(f"matfree.models.{model}").build
+    if not any(mark in model for mark in ":./"):
+        raise InputError(f"There is no model {model!r}. Choose among {', '.join(MODELS)}, or give FILE.py:build.")
+    with blamed(model):
+        source = Source.find(model)
+    loader = SourceFileLoader(f"_model_{source.path.stem}", str(source.path))
+    module = module_from_spec(spec_from_file_location(loader.name, source.path, loader=loader))  # type: ignore[arg-type]
+    sys.modules[loader.name] = module  # dataclasses look their module up
+    sys.path.insert(0, str(source.path.parent))  # as for a script, so that it can import its neighbours
+    loader.exec_module(module)
+    build = getattr(module, source.name or "build", None)
+    if not callable(build):
+        raise InputError(f"{model}: the file defines no function {source.name or 'build'}(comm, size=..., **options).")
+    return build
+
+
+def _keywords(build: Callable[..., Any], args: Namespace) -> dict[str, Any]:
+    """Only what the user gave, so that the model's own defaults hold."""
+    signature, keywords = inspect.signature(build), dict(args.set)
+    if args.size is not None:
+        keywords["size"] = args.size
+    if args.backend and "backend" in signature.parameters:
+        keywords["backend"] = args.backend
+    elif args.backend == "petsc" and args.model in MODELS:
+        raise InputError(f"The model {args.model} has no PETSc form. Leave out --backend petsc.")
+    try:
+        signature.bind(None, **keywords)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[1:]) or "none"
+        raise InputError(f"{args.model} cannot be called as build(comm, ...): {error}. Its options: {known}.") from None
+    return keywords
