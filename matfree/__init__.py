@@ -10,8 +10,21 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `matfree --help` does not wait for SciPy.
 _HOMES = {
+    "Case": "bayes.case",
+    "Posterior": "bayes.posterior",
+    "posterior": "bayes.posterior",
+    "posterior_means": "bayes.posterior",
+    "EllipticPrior": "bayes.priors",
+    "GaussianPrior": "bayes.priors",
+    "MaternPrior": "bayes.priors",
+    "InverseProblem": "bayes.problem",
+    "Risk": "bayes.risk",
+    "bayes_risk": "bayes.risk",
+    "estimator_variance": "bayes.risk",
+    "mse": "bayes.risk",
     "Cost": "stochastic.estimate",
     "Estimate": "stochastic.estimate",
+    "trace": "stochastic.trace",
 }
 _SUBPACKAGES = ("io", "models", "plots", "riskaware")
 
@@ -19,8 +32,21 @@ __all__ = ["AdjointError", "ConvergenceError", "InputError", "MatfreeError", "To
 __all__ += list(_HOMES)
 
 if TYPE_CHECKING:
+    from matfree.bayes.case import Case as Case
+    from matfree.bayes.posterior import Posterior as Posterior
+    from matfree.bayes.posterior import posterior as posterior
+    from matfree.bayes.posterior import posterior_means as posterior_means
+    from matfree.bayes.priors import EllipticPrior as EllipticPrior
+    from matfree.bayes.priors import GaussianPrior as GaussianPrior
+    from matfree.bayes.priors import MaternPrior as MaternPrior
+    from matfree.bayes.problem import InverseProblem as InverseProblem
+    from matfree.bayes.risk import Risk as Risk
+    from matfree.bayes.risk import bayes_risk as bayes_risk
+    from matfree.bayes.risk import estimator_variance as estimator_variance
+    from matfree.bayes.risk import mse as mse
     from matfree.stochastic.estimate import Cost as Cost
     from matfree.stochastic.estimate import Estimate as Estimate
+    from matfree.stochastic.trace import trace as trace
 
 
 def __getattr__(name: str) -> Any:

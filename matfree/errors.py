@@ -32,6 +32,14 @@ class RankError(MatfreeError):
     """Another MPI rank failed; the message holds its traceback."""
 
 
+class Interrupted(MatfreeError):
+    """A signal stopped the run, after its checkpoint was saved. `signal` is the signal's number."""
+
+    def __init__(self, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 class MissingDependencyError(MatfreeError, ImportError):
     """An optional package is needed; the message says what to install."""
 

@@ -1,5 +1,7 @@
 """Orthonormal bases of blocks."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from matfree.parallel.columns import Columns
@@ -37,3 +39,14 @@ def new_directions(basis: Columns, block: Block, floor: float | None = None) -> 
     directions, triangle = space.qr(directions - basis.combine(basis.gram(directions)))
     sound = int(np.cumprod(np.diag(triangle) > 0.5).sum())
     return directions[:, :sound], sizes[:sound]
+
+
+def completing_directions(basis: Columns, width: int) -> Iterator[Block]:
+    """Blocks that make an orthonormal basis span its whole space. Append each before asking for the next."""
+    space = basis.space
+    for start in range(0, space.size, width):
+        if basis.count == space.size:
+            return
+        # Any missing direction has a share of 1/size or more in some unit vector, so this floor cannot lose it.
+        units = space.units(range(start, min(start + width, space.size)))
+        yield new_directions(basis, units, 0.1 / space.size**0.5)[0] if basis.count else units

@@ -1,0 +1,74 @@
+"""tr(M Γ_k): the risk given the basis alone, which the Bayes risk cannot exceed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from matfree.bayes.basis import Basis
+from matfree.bayes.norm import Norm
+from matfree.operators.base import EPSILON
+from matfree.parallel import timing
+from matfree.stochastic.estimate import Tolerance
+from matfree.stochastic.trace import estimate_trace
+
+
+@dataclass(frozen=True)
+class Level:
+    """A value, the sampling error below and above it, and a bound on its other errors."""
+
+    value: float
+    below: float = 0.0
+    above: float = 0.0
+    rounding: float = 0.0
+
+    @property
+    def half_width(self) -> float:
+        return (self.below + self.above) / 2 + self.rounding
+
+
+class Ceiling:
+    """Finds tr(M Γ_k) as the prior's exact trace minus the basis's gain, or else from products with Γ_k itself.
+
+    The second way serves a prior without structure, and data so informative that the subtraction loses the answer.
+    It costs no PDE solve. Γ_k is sampled and not C, whose samples would scatter by far more than the answer.
+    """
+
+    def __init__(self, basis: Basis, norm: Norm, prior_trace: Callable[..., tuple[float, float] | None]) -> None:
+        self._basis, self._norm, self._prior_trace = basis, norm, prior_trace
+        self.anchors = np.zeros((0, 4))  # the rank, value and two margins of each estimate from products
+
+    @cached_property
+    def prior_trace(self) -> tuple[float, float] | None:
+        """tr(MC) and a bound on its error, if the prior's structure gives it."""
+        with timing.phase("prior"):
+            return self._prior_trace(self._norm.given)
+
+    def level(self) -> Level | None:
+        """The most accurate value at hand, if there is one."""
+        levels = [self._since(int(rank), value, below, above, 0.0) for rank, value, below, above in self.anchors]
+        if self.prior_trace is not None:
+            levels.append(self._since(0, self.prior_trace[0], 0.0, 0.0, self.prior_trace[1]))
+        return min(levels, key=lambda level: level.half_width, default=None)
+
+    def _since(self, rank: int, value: float, below: float, above: float, error: float) -> Level:
+        gain = self._basis.total("gain", rank)
+        rounding = error + 16 * EPSILON * abs(value) + 4 * self._basis.prior.accuracy * gain
+        return Level(value - gain, below, above, rounding)
+
+    def refine(self, tolerance: Tolerance, seed: int, memory: float, *, exact: bool = False) -> None:
+        """Estimate the trace from products with Γ_k."""
+        root = self._norm.root
+        estimate = estimate_trace(
+            root.T @ self._basis.covariance @ root,
+            tolerance,
+            psd=True,
+            seed=seed,
+            stream=f"prior trace {len(self.anchors)}",
+            method="exact" if exact else "auto",
+            memory_limit=memory,
+        )
+        low, high = estimate.interval
+        anchor = self._basis.rank, estimate.value, estimate.value - low, high - estimate.value
+        self.anchors = np.vstack([self.anchors, anchor])

@@ -1,0 +1,88 @@
+"""The forward map, with what is known of it so far."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from matfree.linalg.orthogonal import completing_directions, new_directions
+from matfree.operators.base import EPSILON, Operator
+from matfree.operators.checks import require_adjoint
+from matfree.parallel.columns import Columns
+from matfree.parallel.space import Block
+
+
+class ForwardMap(Operator):
+    """F, which stops costing solves once it is tabulated. There are two ways to a table, each within `memory` bytes.
+
+    A time stepper gives all rows for one sweep a sensor. With fewer unknowns than data, every forward solve is made on
+    a new orthonormal input and kept, so N of them are the most that can ever be needed.
+    """
+
+    def __init__(self, solver: Operator, memory: float, *, check_adjoint: bool) -> None:
+        super().__init__(solver.domain, solver.codomain)
+        self._solver = solver
+        data, unknowns = self.shape
+        sweeps = solver.sweeps
+        self.by_sweeps = sweeps is not None and sweeps < min(data, unknowns) and 8 * unknowns * data <= memory
+        self.by_inputs = not self.by_sweeps and unknowns < data and 8 * unknowns * (unknowns + data) <= memory
+        self.table_bytes = 8 * unknowns * (self.by_sweeps * data + self.by_inputs * (unknowns + data))
+        self.rows, self.row_numbers, self.swept = Columns(self.domain), np.zeros(0, dtype=int), 0
+        self.inputs, self.outputs = Columns(self.domain), Columns(self.codomain)
+        self._mean_image: Block | None = None
+        self.mismatch: float | None = None if check_adjoint and data and unknowns else 0.0
+
+    @property
+    def accuracy(self) -> float:
+        # One random pair can understate the mismatch.
+        return max(self._solver.accuracy, 3 * (self.mismatch or 0.0))
+
+    def check_adjoint(self) -> None:
+        """Test the adjoint, unless that has been done."""
+        if self.mismatch is None:
+            self.mismatch = require_adjoint(self._solver, "the forward operator")
+
+    def image_of_mean(self, mean: Block) -> Block:
+        """F times the prior mean, which every data set needs, at one solve in all."""
+        if self._mean_image is None:
+            self._mean_image = self.apply(mean) if self.domain.norms(mean)[0] else self.codomain.zeros(1)
+        return self._mean_image
+
+    @property
+    def solves_to_tabulate(self) -> float:
+        """The solves still needed for a table: zero once there is one, infinite if there can be none."""
+        if self.by_sweeps:
+            return (self._solver.sweeps or 0) - self.swept
+        return self.domain.size - self.inputs.count if self.by_inputs else np.inf
+
+    def tabulate(self, width: int, after_step: Callable[[], None]) -> None:
+        """Pay `solves_to_tabulate`, `width` at a time."""
+        while self.by_sweeps and self.solves_to_tabulate:
+            which = range(self.swept, self.swept + int(min(width, self.solves_to_tabulate)))
+            numbers, rows = self._solver.sweep(which)
+            self.rows.append(rows)
+            self.row_numbers, self.swept = np.concatenate([self.row_numbers, numbers]), which.stop
+            after_step()
+        for directions in completing_directions(self.inputs, width) if self.by_inputs else ():
+            self._remember(directions)
+            after_step()
+
+    def _remember(self, directions: Block) -> None:
+        self.outputs.append(self._solver.apply(directions))
+        self.inputs.append(directions)
+
+    def apply(self, block: Block) -> Block:
+        if self.by_inputs:
+            if self.solves_to_tabulate:
+                units = block / np.maximum(self.domain.norms(block), np.finfo(float).tiny)
+                self._remember(new_directions(self.inputs, units, 16 * EPSILON)[0])
+            return self.outputs.combine(self.inputs.gram(block))
+        if self.solves_to_tabulate:
+            return self._solver.apply(block)
+        return self.rows.gram(block)[self.codomain.local_part(np.argsort(self.row_numbers))]
+
+    def apply_transpose(self, block: Block) -> Block:
+        if self.solves_to_tabulate:
+            return self._solver.apply_transpose(block)
+        if self.by_inputs:
+            return self.inputs.combine(self.outputs.gram(block))
+        return self.rows.combine(self.codomain.gather(block)[self.row_numbers])

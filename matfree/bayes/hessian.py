@@ -1,0 +1,218 @@
+"""Two iterations for y = Γ_post (x + F̃ᵀd), each with a bound on its error that needs no knowledge of the spectrum."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from matfree.bayes.basis import Basis, Conjugates
+from matfree.errors import AdjointError
+from matfree.linalg.cg import BlockCG
+from matfree.linalg.orthogonal import new_directions, orthonormal_range
+from matfree.operators.base import EPSILON, Operator
+from matfree.operators.checks import MISMATCH_LIMIT
+from matfree.parallel.space import Block
+
+
+class HessianSolve(ABC):
+    """One block of right-hand sides. Every method is collective.
+
+    The small matrices describe the quadratic forms of x, and have a meaning when there is no d.
+
+    Attributes
+    ----------
+    solution
+        The current y.
+    upper, gap
+        ``upper − gap ⪯ xᵀ Γ_post x ⪯ upper``.
+    progress
+        How far `upper` has fallen since the start, when it was xᵀ Γ_k x.
+    noise
+        The current guess of (F̃y)ᵀ(F̃y), whose mean over probes is the estimator's variance.
+    errors
+        For each column, a bound on the error of y in the norm of H; infinite if it has moved since it was measured.
+    steps
+        The times that y has moved.
+    """
+
+    def __init__(self, basis: Basis, x: Block, d: Block | None) -> None:
+        self.basis, self._d, self.width = basis, d, x.shape[1]
+        # The pair (x − F̃ᵀu, d − u), where u is the data-space solution and y = C (x − F̃ᵀu).
+        self._field, self._data = basis.condition(x, basis.data.zeros(self.width) if d is None else -d)
+        self.solution = basis.prior.apply(self._field)
+        self.noise = basis.data.gram(self._data, self._data)
+        self.upper = _symmetric(basis.fields.gram(self._field, self.solution)) + self.noise
+        self.progress = np.zeros_like(self.upper)
+        self.gap = self.progress if basis.complete else self.upper
+        self.errors = np.full(self.width, 0.0 if basis.complete else np.inf)
+        self.steps = 0
+
+    @property
+    @abstractmethod
+    def next_solves(self) -> int:
+        """The most PDE solves that the next `advance` can take."""
+
+    @abstractmethod
+    def advance(self, enough: np.ndarray | float = 0.0) -> bool:
+        """Do the next piece of work, for the columns whose `errors` pass `enough`. False if rounding leaves none."""
+
+    def verify(self) -> None:  # noqa: B027 (most iterations have nothing to do)
+        """Make `errors` rest on true residuals."""
+
+
+class BasisSolve(HessianSolve):
+    """Block CG on I + G in data space, deflated by the basis. It alternates forward and adjoint solves.
+
+    While there is room, each search block joins the basis, which makes this block Lanczos with full
+    reorthogonalization. Once the basis is frozen, only the last search block is kept. Every residual is a true one.
+    """
+
+    def __init__(self, basis: Basis, x: Block, d: Block | None = None) -> None:
+        super().__init__(basis, x, d)
+        self._residual: Block | None = None
+        self._previous: tuple[Conjugates, ...] = ()
+        self._rounding = np.zeros(self.width)
+        self._input_sizes = basis.fields.norms(x) * _ratio(*map(basis.fields.norms, (self.solution, self._field)))
+        self.stiffness = np.inf  # the mean eigenvalue of I + G along the last residual
+
+    @property
+    def next_solves(self) -> int:
+        return self.width
+
+    @property
+    def measured(self) -> bool:
+        """Whether a residual is waiting to be used."""
+        return self._residual is not None
+
+    def advance(self, enough: np.ndarray | float = 0.0) -> bool:
+        if self._residual is None:
+            self._measure()
+            return True
+        wanted = self.errors > np.maximum(enough, self._rounding)
+        residual, self._residual = self._residual, None
+        return self._improve(residual[:, wanted], np.maximum(enough, self._rounding)[wanted])
+
+    def _measure(self) -> None:
+        basis, data = self.basis, self.basis.data
+        image = basis.forward.apply(self.solution)
+        residual = image + self._data
+        # Along Q the adjoint solves have foretold the image, so anything there is the operator's own error.
+        stray = basis.directions.gram(residual)
+        self._residual = residual - basis.directions.combine(stray)
+        scale = data.norms(image) + data.norms(self._data) + basis.largest_row * basis.fields.norms(self.solution)
+        slack = 30 * MISMATCH_LIMIT * scale + 1e6 * basis.prior.accuracy * basis.largest_row * self._input_sizes
+        if (np.linalg.norm(stray, axis=0) > slack).any():
+            raise AdjointError(
+                "The forward operator contradicts earlier adjoint solves. Its adjoint is wrong, or it is not linear, "
+                "or it has changed since the problem was made; after a change, make a new InverseProblem."
+            )
+        gram = data.gram(self._residual, self._residual)
+        self.errors, self._rounding = np.sqrt(np.diag(gram)), basis.forward.accuracy * scale
+        self._residual_size = float(np.trace(gram))
+        self.gap = data.team.once(_parallel_sum, self.gap, gram)
+        if basis.has_room(self.width):
+            basis.spare = self._residual
+
+    def _improve(self, residual: Block, enough: np.ndarray) -> bool:
+        basis = self.basis
+        if not residual.shape[1]:
+            return False
+        residual = residual / np.maximum(enough, EPSILON * basis.data.norms(residual))
+        if basis.has_room(residual.shape[1]) and not self._previous:
+            directions, sizes = new_directions(basis.directions, residual, 0.3)
+            if not basis.rank and len(sizes) > 1 and sizes[-1] < 1e-3 * sizes[0]:
+                # A few directions tower over the rest, and may be all that matters. Bounds start afresh without them.
+                directions, self.gap = directions[:, sizes >= 1e-3 * sizes[0]], self.upper
+            start = basis.rank
+            basis.extend(directions)
+            basis.spare = basis.data.zeros(0)
+            held = basis.conjugates
+            new = held.data.block(start), held.pulled.block(start), held.updates.block(start)
+        else:
+            directions = orthonormal_range(basis.data, residual, 0.3)[0]
+            del residual
+            if not directions.shape[1]:
+                return False
+            new = basis.conjugate(directions, *self._previous)[0]
+            self._previous = (basis.empty_conjugates(),)
+            self._previous[0].append(*new)
+        self._move(*new)
+        return directions.shape[1] > 0
+
+    def _move(self, data: Block, pulled: Block, updates: Block) -> None:
+        basis = self.basis
+        lengths = basis.fields.gram(updates, self._field) + basis.data.gram(data, self._data)
+        self._field = self._field - pulled @ lengths
+        self._data = self._data - data @ lengths
+        self.solution = self.solution - updates @ lengths
+        gained = lengths.T @ lengths
+        self.noise = basis.data.gram(self._data, self._data)
+        self.upper = _symmetric(basis.fields.gram(self._field, self.solution)) + self.noise
+        self.progress = self.progress + gained
+        # After a large step the difference is mostly rounding, which must not pass for a small gap.
+        remaining = self.gap - gained + 1e-12 * np.diag(np.diag(gained))
+        self.gap = 0 * gained if basis.complete else basis.data.team.once(_positive_part, remaining)
+        self.errors = np.full(self.width, 0.0 if basis.complete else np.inf)
+        self.stiffness = float(_ratio(self._residual_size, np.trace(gained)))
+        self.steps += 1
+
+
+class PreconditionedSolve(HessianSolve):
+    """Block CG on H itself, with the user's preconditioner. It needs the prior's precision, and keeps no basis."""
+
+    def __init__(self, basis: Basis, precision: Operator, preconditioner: Operator, x: Block, d: Block | None) -> None:
+        super().__init__(basis, x, d)
+        del self._field, self._data
+        self._rhs = x if d is None else x + basis.forward.apply_transpose(d)
+        self._precision, self._start = precision, self.upper
+        hessian = basis.forward.T @ basis.forward + precision
+        self._iteration = BlockCG(hessian, self._rhs, preconditioner, name="The Hessian, or its preconditioner,")
+
+    @property
+    def next_solves(self) -> int:
+        return 2 * self.width
+
+    def advance(self, enough: np.ndarray | float = 0.0) -> bool:
+        moved = self._iteration.step()
+        self.steps += 1
+        self._assess()
+        return moved
+
+    def verify(self) -> None:
+        self._iteration.restart()
+        self._assess()
+
+    def _assess(self) -> None:
+        fields, residual = self.basis.fields, self._iteration.residual
+        self.solution = y = self._iteration.solution
+        # xᵀH⁻¹x = xᵀy + yᵀr + rᵀH⁻¹r, and H⁻¹ ⪯ Γ_k.
+        self.gap = _symmetric(fields.gram(residual, self.basis.covariance.apply(residual)))
+        explained, unexplained = fields.gram(y, self._rhs), fields.gram(y, residual)
+        self.upper = _symmetric(explained + unexplained) + self.gap
+        self.progress = self._start - self.upper
+        self.noise = _symmetric(explained - unexplained - fields.gram(y, self._precision.apply(y)))
+        self.errors = np.sqrt(np.abs(np.diag(self.gap)))
+
+
+def _ratio(top: np.ndarray | float, bottom: np.ndarray | float) -> np.ndarray:
+    return np.divide(top, bottom, out=np.zeros(np.shape(top)), where=np.asarray(bottom) > 0)
+
+
+def _symmetric(matrix: np.ndarray) -> np.ndarray:
+    return (matrix + matrix.T) / 2
+
+
+def _positive_part(matrix: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, 0)) @ vectors.T
+
+
+def _parallel_sum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(A⁻¹ + B⁻¹)⁻¹, rounded upwards. It joins the old gap and the new residual into the Gauss-Radau bound."""
+    traces = np.trace(first), np.trace(second)
+    if min(traces) <= 0:
+        return np.zeros_like(first)
+    ridge, smaller = 1e-10 * np.eye(len(first)), min(traces)
+    inverses = (
+        np.linalg.inv(m / trace + ridge) * (smaller / trace) for m, trace in zip((first, second), traces, strict=True)
+    )
+    return smaller * _symmetric(np.linalg.inv(sum(inverses)))

@@ -1,0 +1,134 @@
+"""What blocks of probes say about the Bayes risk and its two parts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+
+from matfree.bayes.basis import Basis
+from matfree.bayes.hessian import HessianSolve
+from matfree.stochastic.sampling import TAIL, Mean, weighted_sum
+
+
+class Term(Enum):
+    """A quantity, as multiples of the risk and of the estimator's variance."""
+
+    RISK = (1, 0)
+    VARIANCE = (0, 1)
+    BIAS = (1, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeBlock:
+    """The Gram matrices of one block of probes, drawn when the basis had `rank` columns. See `HessianSolve`.
+
+    `slope` is the rise of the variance for each unit that the risk fell, in the last step.
+    """
+
+    rank: int
+    upper: np.ndarray
+    progress: np.ndarray
+    gap: np.ndarray
+    first_noise: np.ndarray
+    noise: np.ndarray
+    slope: float = 0.0
+    _means: dict[tuple[Term, bool, float], Mean] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def start(cls, solve: HessianSolve) -> "ProbeBlock":
+        return cls(solve.basis.rank, solve.upper, solve.progress, solve.gap, solve.noise, solve.noise)
+
+    def after(self, solve: HessianSolve) -> "ProbeBlock":
+        fall = float(np.trace(solve.progress - self.progress))
+        slope = float(np.trace(solve.noise - self.noise)) / fall if fall > 0 else self.slope
+        return ProbeBlock(self.rank, solve.upper, solve.progress, solve.gap, self.first_noise, solve.noise, slope)
+
+    @property
+    def width(self) -> int:
+        return len(self.gap)
+
+    def _reach(self, term: Term) -> tuple[float, float]:
+        """How far the finished samples can lie from the present ones, in units of the gap.
+
+        For the risk this is a bound. The variance is the risk's derivative in the weight of the prior, and has none:
+        its error is a multiple of the risk's, which is 1/(1 + λ) for a missing eigenvector and −1 for one that is
+        partly found. CG's errors go further, by a factor that changes slowly, so the last step measures it.
+        """
+        risk, variance = term.value
+        ends = [0.0, *(variance * slope - risk for slope in (-1.0, 1.0, 1.5 * self.slope))]
+        return min(ends), max(ends)
+
+    def _mean(self, term: Term, deflated: bool, gaps: float) -> Mean:
+        if (term, deflated, gaps) not in self._means:
+            risk, variance = term.value
+            if deflated:
+                gram = variance * (self.noise - self.first_noise) - risk * self.progress
+            else:
+                gram = variance * self.noise + risk * self.upper
+            self._means[term, deflated, gaps] = Mean.of_gram(gram + gaps * self.gap)
+        return self._means[term, deflated, gaps]
+
+    def present(self, term: Term, deflated: bool) -> Mean:
+        """The samples as they stand: of the term itself, or if `deflated` of its distance from the value at `rank`."""
+        return self._mean(term, deflated, 0.0)
+
+    def ends(self, term: Term, deflated: bool) -> list[Mean]:
+        """The lowest and the highest that the samples can become."""
+        return [self._mean(term, deflated, gaps) for gaps in self._reach(term)]
+
+    def looseness(self, term: Term) -> float:
+        """The half-width that unfinished solves add to the term."""
+        low, high = self._reach(term)
+        return (high - low) / 2 * float(np.trace(self.gap)) / self.width
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The mean of all samples at the two ends that unfinished solves allow."""
+
+    low: Mean
+    high: Mean
+
+    def margins(self, tail: float = TAIL) -> tuple[float, float]:
+        """The sampling error below the low end and above the high end."""
+        return self.low.value - self.low.interval(tail)[0], self.high.interval(tail)[1] - self.high.value
+
+
+def weigh(blocks: Sequence[ProbeBlock], term: Term, deflated: bool) -> np.ndarray:
+    """Weights that come near the narrowest pooled interval. The last two blocks may be unfinished.
+
+    Finished blocks that sample the same matrix get equal weights. Their own spreads rise with their means, so
+    weighting by those would bias the result.
+    """
+    finished = max(1, len(blocks) - 2)
+    typical = np.mean([block.looseness(term) for block in blocks[:finished]])
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for index, block in enumerate(blocks):
+        loose = block.looseness(term) > 3 * typical or len(blocks) <= 2 and _mostly_loose(block, term, deflated)
+        alike[block.rank if deflated else 0, index if loose else -1].append(index)
+    errors = np.zeros(len(blocks))
+    for members in alike.values():
+        chosen = [blocks[index] for index in members]
+        spread = np.mean([max(end.deviation for end in block.ends(term, deflated)) ** 2 for block in chosen])
+        errors[members] = spread + len(members) * np.mean([block.looseness(term) for block in chosen]) ** 2
+    weights = errors.min() / errors if errors.min() > 0 else (errors == 0) * 1.0
+    return weights / weights.sum()
+
+
+def _mostly_loose(block: ProbeBlock, term: Term, deflated: bool) -> bool:
+    return block.looseness(term) > block.present(term, deflated).deviation
+
+
+def pool(blocks: Sequence[ProbeBlock], weights: np.ndarray, term: Term, basis: Basis, deflated: bool) -> Pooled:
+    """Pool samples of the term itself, or if `deflated` of its distance from the value that the basis now gives.
+
+    Each block is independent of the basis that it was drawn at, and what the basis has gained since is known exactly.
+    """
+    risk, variance = term.value
+    ends = []
+    for block in blocks:
+        since = risk * basis.total("gain", block.rank) - variance * basis.total("variance", block.rank)
+        ends.append([end.shifted(since if deflated else 0.0) for end in block.ends(term, deflated)])
+    return Pooled(*(weighted_sum(side, weights) for side in zip(*ends, strict=True)))

@@ -1,0 +1,110 @@
+"""Intervals for the Bayes risk and its parts, from a workspace as it stands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import hypot, inf
+
+import numpy as np
+
+from matfree.bayes.ceiling import Level
+from matfree.bayes.probes import Pooled, ProbeBlock, Term, pool, weigh
+from matfree.bayes.workspace import Workspace
+from matfree.stochastic.sampling import TAIL, Mean
+
+# The low-rank method tests a new block at every step, and stops at the first that passes.
+_REPEATED_TAIL = 0.002
+_NOTHING = Pooled(Mean(0.0), Mean(0.0))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A value and its interval, with the shares of the half-width that more work of each kind would remove."""
+
+    value: float
+    low: float
+    high: float
+    looseness: float = 0.0  # more steps on the same probes
+    sampling: float = 0.0  # more probes, or a larger basis
+    ceiling: float = 0.0  # more products with the prior
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def half_width(self) -> float:
+        return (self.high - self.low) / 2
+
+
+class Verdict:
+    """One way of reading the samples, with weights chosen for the `target` term.
+
+    If `deflated`, the samples correct the values that the basis gives; otherwise they stand alone. With `one_sided`,
+    the risk's upper end is the basis's own bound, and samples only say how far below it the truth can be.
+    """
+
+    def __init__(
+        self, work: Workspace, blocks: Sequence[ProbeBlock], target: Term, *, deflated: bool, one_sided: bool = False
+    ) -> None:
+        self._work, self._blocks, self._target = work, blocks, target
+        self.deflated, self._one_sided = deflated, one_sided
+        self._exact = deflated and work.basis.complete
+        self._weights = weigh(blocks, target, deflated) if blocks and not self._exact else np.zeros(0)
+        self.reading = self.read(target)
+
+    def read(self, term: Term) -> Reading:
+        basis, (risk, variance) = self._work.basis, term.value
+        if not (self._exact or self._blocks):
+            level = self._work.ceiling.level()
+            most = inf if level is None else level.value + level.above + level.rounding
+            return Reading(
+                0.0 if level is None else level.value / (2 if term is Term.RISK else 4),
+                0.0,
+                most,
+                inf,
+                0.0,
+                most if level is None else 0.0,
+            )
+        pooled = _NOTHING if self._exact else pool(self._blocks, self._weights, term, basis, self.deflated)
+        below, above = pooled.margins(_REPEATED_TAIL if self._one_sided else TAIL)
+        low, high = pooled.low.value, pooled.high.value
+        if self.deflated and term is Term.RISK:  # the basis can only overstate the risk
+            low, high = min(low, 0.0), 0.0 if self._one_sided else min(high, 0.0)
+            below, above = min(pooled.low.value - below, 0.0), min(pooled.high.value + above, 0.0)
+            below, above = low - below, 0.0 if self._one_sided else above - high
+        level = self._level() if self.deflated and risk else Level(0.0)
+        base = level.value + (variance * basis.total("variance") if self.deflated else 0.0)
+        low, high = base + low, base + high
+        middle = max(0.0, (low + high) / 2)
+        own_variance = abs(basis.total("variance")) or middle
+        inexact = self._work.operator_error * (max(middle, own_variance) * own_variance) ** 0.5 + level.rounding
+        lowest = max(0.0, low - hypot(below, level.below) - inexact)
+        highest = max(0.0, high + hypot(above, level.above) + inexact)
+        value = (
+            (lowest + highest) / 2
+            if self._one_sided and term is Term.RISK and not self._exact and highest < inf
+            else middle
+        )
+        return Reading(value, lowest, highest, (high - low) / 2, (below + above) / 2, level.half_width)
+
+    def _level(self) -> Level:
+        level = self._work.ceiling.level()
+        if level is not None:
+            return level
+        # Until the prior's trace is sampled, the last probes give its size.
+        rough = 0.0
+        if self._blocks:
+            last = self._blocks[-1]
+            rough = float(np.trace(last.upper + last.progress)) / last.width - self._work.basis.total("gain", last.rank)
+            rough = max(rough, float(np.trace(last.upper)) / last.width)
+        return Level(rough, inf, inf)
+
+    def terms(self) -> dict[Term, Reading]:
+        """The risk and its two parts, which add up to it."""
+        risk, variance, bias = map(self.read, Term)
+        share = min(variance.value, risk.value)
+        parts = {Term.VARIANCE: (variance, share), Term.BIAS: (bias, risk.value - share)}
+        return {Term.RISK: risk} | {
+            term: Reading(value, min(part.low, value), max(min(part.high, risk.high), value))
+            for term, (part, value) in parts.items()
+        }
