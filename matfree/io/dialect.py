@@ -63,13 +63,15 @@ def find_separator(lines: list[str], heading: str, decimal: str | None, vector: 
     """
     filled = [(number, line) for number, line in enumerate(lines[: 5 * SAMPLE], 1) if line.strip(" \t,;")][:SAMPLE]
     bare = [(number, _QUOTED.sub("0", line)) for number, line in filled]
-    first = next((place for place, (_, line) in enumerate(filled) if _holds_data(line)), 0)
+    data = [_holds_data(line) for _, line in filled]
+    # Notes with numbers may stand above a header, so the data start after the last line without any.
+    first = max((place for place in range(1, len(data)) if data[place] and not data[place - 1]), default=0)
     body = [line for _, line in bare[first:]]
     last = body[len(body) // 2 :]  # clear of any notes above the table
     if 2 * sum(";" in line for line in last) > len(last):
         return ";"
     if 2 * sum("\t" in line and not re.search(r",\s*\t|\t\s*,(?!\d)", line) for line in last) > len(last):
-        aligned = len({line.count("\t") for line in last}) > 1 and len({len(line.split()) for line in last}) == 1
+        aligned = len({line.count("\t") for line in body}) > 1 and len({len(line.split()) for line in body}) == 1
         return " " if aligned else "\t"
     words = [word for line in body for word in line.replace("\t", " ").split(" ") if "," in word]
     if not any("," in line for line in last) and not all(map(DECIMAL_COMMA.fullmatch, words)):

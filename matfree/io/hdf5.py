@@ -1,6 +1,9 @@
-"""HDF5 files, MATLAB's v7.3 among them. Call these through `isolated`."""
+"""HDF5 files, MATLAB's v7.3 among them. Call the readers through `isolated`."""
 
+import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
@@ -8,10 +11,45 @@ import numpy as np
 import scipy.sparse
 
 from matfree.errors import InputError
+from matfree.io.atomic import PathLike, atomic_write
 from matfree.io.source import Source, checked_sparse, printable, require_room
 
 _COMPRESSED = {"csr": scipy.sparse.csr_array, "csc": scipy.sparse.csc_array}
 _FORMAT_ATTRIBUTES = ("format", "encoding-type", "h5sparse_format")
+
+
+@contextmanager
+def atomic_hdf5(path: PathLike, *, overwrite: bool = True) -> Iterator[Any]:
+    """`atomic_write` for a new HDF5 file, whose structure has checksums."""
+    with atomic_write(path, overwrite=overwrite) as temporary, _PatientFile(temporary, "r+") as stream:
+        try:
+            with h5py.File(stream, "w", libver=("v110", "v110")) as file:
+                yield file
+        finally:
+            if stream.failure:
+                raise stream.failure
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failed write to itself. HDF5 could not close the file after one, and may then crash as Python exits."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return 0
 
 
 def read_hdf5(source: Source) -> Any:
@@ -32,7 +70,9 @@ def whole_dataset(dataset: Any) -> np.ndarray:
     require_room(dataset.shape, itemsize=dataset.dtype.itemsize)
     if dataset.chunks:
         due = math.prod(-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True))
-        whole = dataset.id.get_num_chunks() == due
+        corners: set[tuple[int, ...]] = set()
+        dataset.id.chunk_iter(lambda chunk: corners.add(chunk.chunk_offset))
+        whole = sum(all(map(int.__lt__, corner, dataset.shape)) for corner in corners) == due
     else:
         whole = dataset.dtype.hasobject or dataset.id.get_storage_size() == dataset.nbytes
     if not whole:

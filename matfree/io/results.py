@@ -12,8 +12,8 @@ import numpy as np
 
 import matfree
 from matfree.errors import InputError
-from matfree.io.atomic import PathLike, atomic_write
-from matfree.io.hdf5 import whole_dataset
+from matfree.io.atomic import PathLike
+from matfree.io.hdf5 import atomic_hdf5, whole_dataset
 from matfree.io.isolation import isolated
 from matfree.io.source import Source, blamed
 from matfree.operators.arrays import real_array
@@ -142,7 +142,7 @@ def save_result(
     with team.together():
         try:
             if team.rank == 0:
-                with atomic_write(path, overwrite=overwrite) as temporary, create_hdf5(temporary) as file:
+                with atomic_hdf5(path, overwrite=overwrite) as file:
                     _write_notes(file, seed, layout, details or {})
                     _write_estimates(file.create_group("estimates"), described)
                     _write_arrays(file.create_group("arrays"), arrays or {})
@@ -153,11 +153,6 @@ def save_result(
         finally:
             for _ in pieces:  # the other ranks send here, and rank 0 must hear them out even after a failure
                 pass
-
-
-def create_hdf5(path: PathLike) -> Any:
-    """A new file with checksums on its structure. Without a chunk cache, a full disk is reported where it is met."""
-    return h5py.File(path, "w", libver=("v108", "v110"), locking=False, rdcc_nbytes=0)
 
 
 def load_result(path: PathLike) -> Result:

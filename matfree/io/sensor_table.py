@@ -66,7 +66,8 @@ def _sensors(spec: PathLike, size: int | None, decimal: str | None) -> Sensors:
             cells = [cell.strip() for cell in array.ravel().astype(str).tolist()]
             sensors = _assembled(cells, None, lambda row: f"index {row}")
         if size is not None and len(sensors.labels) != size:
-            raise InputError(f"there are {len(sensors.labels)} rows, but each of the {size} observations needs one.")
+            hint = " If the first is a header, call it 'sensor'." * (len(sensors.labels) == size + 1)
+            raise InputError(f"there are {len(sensors.labels)} rows for {size} observations; each needs one.{hint}")
         return sensors
 
 

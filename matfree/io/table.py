@@ -105,6 +105,9 @@ def read_table(
     start = next((number for number, line in enumerate(lines, 1) if line.strip()), 0)
     above = [text for number, text in comments.items() if number < start and any(map(str.isalpha, text))]
     separator = dialect.find_separator(lines, above[-1] if above else "", decimal, vector and not source.name, size)
+    headings = [key(line) for line in lines[: dialect.SAMPLE] if set(known) & set(key(line).split())]
+    if separator == " " and any(name in known for name in headings[:1]) and "x" not in " ".join(headings).split():
+        separator = "\t"  # a lone column of labels, which may hold spaces
     numbers, rows = [], []
     for number, row in dialect.split(lines, separator):
         numbers.append(number)
@@ -114,7 +117,7 @@ def read_table(
     wanted = {key(name) for name in (*known, source.name or "") if name and not name.isdecimal()}
     header, first = _find_header(rows[: dialect.SAMPLE], wanted, separator)
     if first == len(rows):
-        raise InputError(f"there are no rows of data below line {numbers[-1]}.")
+        raise InputError(f"there are no rows of data below line {numbers[-1]}{', only comments' * bool(comments)}.")
     names = [] if header is None else _names(rows[header], separator, rows[first])
     if not first and above:  # numpy.savetxt writes its header as a comment
         with suppress(InputError):
@@ -170,6 +173,8 @@ def _find_header(rows: list[list[str]], wanted: set[str], separator: str) -> tup
         header = max(range(end), key=lambda place: (matches[place], place in texts, place if numeric else -place))
         below = [cell for row in rows[header + 1 : header + 2] for cell in row if cell]
         return header, header + 1 + bool(below and all(_UNIT.match(cell) and not is_value(cell) for cell in below))
+    if not numeric and len(rows) > 1 and width > 1 and separator != " ":
+        return 0, 1  # columns of text make sense only with names
     if not texts:
         return None, 0
     full = [place for place in texts if len(_names(rows[place], separator, rows[-1])) == width]
