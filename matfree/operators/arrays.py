@@ -46,6 +46,7 @@ def whole_number(value: Any, name: str, minimum: int = 0) -> int:
 
 
 def positive_number(value: Any, name: str, *, or_zero: bool = False) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
         raise InputError(f"{name} must be a {'non-negative' if or_zero else 'positive'} number, but is {value!r}.")
     return float(value)
