@@ -1,0 +1,118 @@
+"""Gaussian observation noise, and the maps that whiten it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from matfree.bayes.norm import adopt, spread
+from matfree.errors import InputError
+from matfree.linalg.explicit import dense_matrix
+from matfree.linalg.roots import Positive
+from matfree.operators.base import Diagonal, Function, Operator
+from matfree.operators.layout import Layout
+from matfree.operators.matrix import Matrix
+from matfree.parallel.space import Block
+
+_NAME = "The noise covariance"
+_ROOT_RTOL = 1e-13
+
+
+class Noise:
+    """Noise N(0, Γ) on ``layout.space``, from one of `std` and `covariance`. Everything here is collective.
+
+    A number or a vector as `covariance` holds variances.
+
+    Attributes
+    ----------
+    std
+        One column of standard deviations if Γ is diagonal, or else None.
+    whiten
+        A square W with WᵀW = Γ⁻¹, the same map on every layout.
+    """
+
+    def __init__(self, layout: Layout, *, std: Any = None, covariance: Any = None) -> None:
+        if (std is None) == (covariance is None):
+            raise InputError("Give exactly one of noise_std and noise_covariance.")
+        self._layout, self._space = layout, layout.space
+        self.std: Block | None = None
+        if std is not None:
+            self.std = self._positive_column(std, "noise_std")
+        elif _is_vector(covariance):
+            self.std = np.sqrt(self._positive_column(covariance, "noise_covariance"))
+        else:
+            given = adopt(layout, covariance, _NAME)
+            with layout.team.together():
+                self._covariance = Positive(given, _NAME, definite=True, rtol=_ROOT_RTOL)
+                inverse_root = self._covariance.inverse_root
+            if self._covariance.is_diagonal:
+                self.std = spread(self._covariance.root, layout).diagonal()
+        self.whiten = spread(inverse_root, layout) if self.std is None else Diagonal(self._space, 1 / self.std)
+
+    def _positive_column(self, values: Any, name: str) -> Block:
+        column = self._layout.take(values, name)
+        if (index := self._space.first_row(column[:, 0] < np.finfo(float).tiny)) is not None:
+            raise InputError(
+                f"{name} must be positive, but is zero or negative at index {index}. "
+                "For nearly exact data, give a small positive value."
+            )
+        return column
+
+    @cached_property
+    def color(self) -> Operator:
+        """W⁻¹, which turns white noise into this noise."""
+        if self.std is not None:
+            return Diagonal(self._space, self.std)
+        with self._space.team.together():
+            root = self._covariance.root
+        return spread(root, self._layout)
+
+    def dense_covariance(self) -> np.ndarray:
+        """Γ, whole on every rank. Refused if it does not fit in memory."""
+        if self.std is not None:
+            return dense_matrix(Diagonal(self._space, self.std**2), _NAME)
+        return dense_matrix(spread(self._covariance.operator, self._layout), _NAME)
+
+    def whiten_without(self, dropped: Block) -> Operator:
+        """A square whitening of the kept observations alone, whose dropped rows and columns are zero."""
+        space, kept = self._space, 1.0 - np.asarray(dropped, dtype=bool).reshape(self._space.local_size, 1)
+        if self.std is not None:
+            return Diagonal(space, kept / self.std)
+        if not space.team.max((kept == 0).any()):
+            return self.whiten
+        # Cutting the dropped observations loose leaves a block diagonal matrix, whose roots keep the blocks apart.
+        covariance = self._covariance.operator
+        if isinstance(covariance, Matrix):
+            whole = space.gather(kept)[:, 0]
+            mask, loose = (
+                scipy.sparse.diags_array(part) for part in (whole, (1 - whole) * covariance.matrix.diagonal())
+            )
+            cut: Operator = Matrix(mask @ covariance.matrix @ mask + loose, _NAME)
+        else:
+            cut = _Cut(spread(covariance, self._layout), kept)
+        with space.team.together():
+            inverse_root = Positive(cut, _NAME, definite=True, rtol=_ROOT_RTOL).inverse_root
+        return Diagonal(space, kept) @ spread(inverse_root, self._layout) @ Diagonal(space, kept)
+
+
+class _Cut(Function):
+    """A covariance in which the observations that are not kept correlate with nothing."""
+
+    def __init__(self, covariance: Operator, kept: Block) -> None:
+        space, self._diagonal = covariance.domain, covariance.diagonal()
+        loose = self._diagonal
+        if loose is None:  # any value within the spectrum will do
+            probe = space.random("signs", range(1), seed=0, stream="noise level")
+            loose = space.dots(probe, covariance.apply(probe)) / space.size
+        rest = (1 - kept) * loose
+        super().__init__(space, space, lambda x: kept * covariance.apply(kept * x) + rest * x, parts=(covariance,))
+
+    def diagonal(self) -> Block | None:
+        return self._diagonal
+
+
+def _is_vector(candidate: Any) -> bool:
+    if isinstance(candidate, list | tuple):
+        return all(np.isscalar(entry) for entry in candidate)
+    return np.isscalar(candidate) or getattr(candidate, "ndim", 2) < 2 or hasattr(candidate, "getArray")

@@ -1,0 +1,168 @@
+"""What all priors share: a covariance in the caller's layout, and its placing on a problem's ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from matfree.bayes.norm import fingerprint, spread
+from matfree.bayes.prior import PlacedPrior, Prior
+from matfree.errors import InputError
+from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, unit_blocks
+from matfree.operators.adapt import is_petsc
+from matfree.operators.arrays import positive_number, real_array
+from matfree.operators.base import EPSILON, Diagonal, Operator
+from matfree.operators.dealing import deal
+from matfree.operators.layout import Layout
+from matfree.operators.matrix import Matrix
+from matfree.parallel.collectives import Team
+from matfree.parallel.space import Block, Space
+
+Trace = tuple[float, float]
+"""A value, and a bound on its absolute error."""
+
+_CACHED_TRACES = 8
+
+
+class Covariance(ABC):
+    """One form of a covariance C, in the caller's layout. It keeps whatever it has factored.
+
+    `precision` and `root` are collective on the operator's own ranks, the other methods on the whole `team`.
+    """
+
+    operator: Operator
+    affords_columns = False
+    """Whether a product with every column of the identity costs no more than the input already did."""
+
+    @abstractmethod
+    def precision(self) -> Operator:
+        """C⁻¹, or an `InputError`."""
+
+    @abstractmethod
+    def root(self) -> Operator:
+        """An S with S Sᵀ = C."""
+
+    def trace(self, mass: Operator, team: Team) -> Trace | None:
+        """tr(MC), if the structure yields it. A diagonal M comes as a `Diagonal`."""
+        return None
+
+    def diagonal(self, team: Team) -> Block | None:
+        """The diagonal of C, if the structure yields it."""
+        return None
+
+    def accuracy(self) -> float:
+        """The relative error of a product with C."""
+        return self.operator.accuracy
+
+
+class StructuredPrior(Prior):
+    """A prior that gets its operators from a `Covariance`."""
+
+    def __init__(self, mean: Any, variance: Any = None, trace: Callable[[Any], float | None] | None = None) -> None:
+        if trace is not None and not callable(trace):
+            raise InputError("trace must be a function that takes the mass matrix, or None, and returns tr(MC).")
+        self._mean = snapshot(0.0 if mean is None else mean, "The prior mean")
+        self._variance = None if variance is None else snapshot(variance, "The prior variance")
+        self._known_trace = trace
+        self._traces: dict[Hashable, Trace | None] = {}
+
+    @abstractmethod
+    def _covariance_on(self, layout: Layout) -> Covariance:
+        """Check the inputs against the layout, and give the covariance. Collective."""
+
+    def place(self, layout: Layout) -> PlacedPrior:
+        """Check the prior against the size of the field, and lay it out on ``layout.space``. Collective."""
+        space, team = layout.space, layout.team
+        mean = layout.take(self._mean, "The prior mean")
+        variance = None if self._variance is None else non_negative(layout, self._variance, "The prior variance")
+        form = self._covariance_on(layout)
+        covariance = spread(form.operator, layout)
+
+        @cache
+        def precision() -> Operator:
+            with team.together():
+                operator = form.precision()
+            return spread(operator, layout)
+
+        @cache
+        def root() -> Operator:
+            with team.together():
+                operator = form.root()
+            if operator.domain.size == space.size:
+                return spread(operator, layout)
+            return deal(operator, Space.split(team, operator.domain.size), space)
+
+        @cache
+        def diagonal() -> Block | None:
+            if variance is not None:
+                return variance
+            values = form.diagonal(team)
+            if values is not None:
+                return spread(Diagonal(form.operator.codomain, values), layout).diagonal()
+            if space.size > FEW_COLUMNS and not form.affords_columns:
+                return None
+            products = (units * covariance.apply(units) for _, units in unit_blocks(space))
+            return np.maximum(sum(product.sum(axis=1, keepdims=True) for product in products), 0)
+
+        def find_trace(mass: Operator | None) -> Trace | None:
+            with team.together():
+                told = self._told_trace(mass)
+                weights = Diagonal(form.operator.codomain) if mass is None else as_diagonal(mass) or mass
+            if told is not None:
+                return told, 16 * EPSILON * told
+            if variance is not None and isinstance(weights, Diagonal):
+                return summed(space, spread(weights, layout).apply(variance))
+            found = form.trace(weights, team)
+            if found is not None or (space.size > FEW_COLUMNS and not form.affords_columns):
+                return found
+            norm = spread(weights, layout)
+            terms = [space.dots(norm.apply(units), covariance.apply(units)) for _, units in unit_blocks(space)]
+            value, error = summed(Space.serial(space.size), np.concatenate(terms))
+            with team.together():
+                accuracy = max(form.accuracy(), weights.accuracy)
+            return value, error + 4 * float(team.max(accuracy)) * abs(value)
+
+        def trace(mass: Operator | None) -> Trace | None:
+            key = (team, space.size, fingerprint(mass) if isinstance(mass, Matrix) else mass)
+            if team.max(key not in self._traces):
+                self._traces[key] = team.broadcast(find_trace(mass))
+                if len(self._traces) > _CACHED_TRACES:
+                    del self._traces[next(iter(self._traces))]
+            return self._traces[key]
+
+        return PlacedPrior(mean, covariance, precision, root, trace, diagonal)
+
+    def _told_trace(self, mass: Operator | None) -> float | None:
+        if self._known_trace is None:
+            return None
+        value = self._known_trace(getattr(mass, "matrix", getattr(mass, "mat", mass)))
+        return None if value is None else positive_number(value, "The result of trace", or_zero=True)
+
+
+def snapshot(values: Any, name: str) -> np.ndarray:
+    """A copy of a number, a vector or the local rows of a PETSc `Vec`."""
+    return real_array(values.getArray(readonly=True) if is_petsc(values, "Vec") else values, name)
+
+
+def non_negative(layout: Layout, values: np.ndarray, name: str) -> Block:
+    """One column in ``layout.space``. Collective."""
+    column = layout.take(values, name)
+    if (index := layout.space.first_row(column[:, 0] < 0)) is not None:
+        raise InputError(f"{name} is negative at index {index}.")
+    return column
+
+
+def summed(space: Space, terms: np.ndarray) -> Trace:
+    """The sum of every rank's terms, and what rounding can have done to it. Collective."""
+    value, size = space.team.sum([terms.sum(), abs(terms).sum()])
+    return float(value), 64 * EPSILON * float(size)
+
+
+def on_one_space(*operators: Operator) -> list[Operator]:
+    """Square operators of one size, moved to the space of the one that is split the furthest. Collective."""
+    space = max((operator.codomain for operator in operators), key=lambda space: space.team.size)
+    dealt = [deal(operator, space, space) for operator in operators]
+    values = [new.diagonal() if isinstance(old, Diagonal) else None for old, new in zip(operators, dealt, strict=True)]
+    return [new if part is None else Diagonal(space, part) for new, part in zip(dealt, values, strict=True)]

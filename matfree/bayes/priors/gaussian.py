@@ -1,0 +1,222 @@
+"""A prior given by its standard deviations, its covariance, its precision or a square root."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from matfree.bayes.norm import adopt
+from matfree.bayes.priors.base import (
+    Covariance,
+    StructuredPrior,
+    Trace,
+    non_negative,
+    on_one_space,
+    snapshot,
+    summed,
+)
+from matfree.bayes.priors.inverse import InverseCovariance
+from matfree.errors import InputError
+from matfree.linalg.explicit import FEW_COLUMNS, is_dense, unit_blocks
+from matfree.linalg.roots import Positive
+from matfree.operators.adapt import as_operator
+from matfree.operators.assembled import local_rows
+from matfree.operators.base import Diagonal, Operator
+from matfree.operators.checks import require_adjoint
+from matfree.operators.dealing import deal
+from matfree.operators.factorization import factorize, is_assembled
+from matfree.operators.layout import Layout
+from matfree.parallel.collectives import Team
+from matfree.parallel.space import Block, Space
+
+_NAMES = {
+    "std": "The prior std",
+    "covariance": "The prior covariance",
+    "precision": "The prior precision",
+    "sqrt": "The prior sqrt",
+}
+
+
+class GaussianPrior(StructuredPrior):
+    """The prior N(mean, C), with C given in exactly one of four forms.
+
+    Arrays and matrices are copied. Factorizations are made once, and shared by every problem that uses the prior.
+
+    Parameters
+    ----------
+    std
+        Standard deviations of independent unknowns: a number or a vector. A zero pins an unknown to its mean.
+    covariance
+        C as an operator: symmetric and positive semidefinite.
+    precision
+        C⁻¹ as an operator: symmetric and positive definite. Tikhonov regularization is ``precision=beta * R``.
+    sqrt
+        An operator S with C = S Sᵀ. It may have any number of columns.
+    mean
+        A number or a vector.
+    variance
+        The diagonal of C, if it is known exactly. It spares a black box the sampling of its diagonal and its trace.
+    trace
+        A function that takes a problem's mass matrix M, or None, and returns the exact tr(MC), or None if unknown.
+    """
+
+    def __init__(
+        self,
+        *,
+        std: Any = None,
+        covariance: Any = None,
+        precision: Any = None,
+        sqrt: Any = None,
+        mean: Any = 0.0,
+        variance: Any = None,
+        trace: Callable[[Any], float | None] | None = None,
+    ) -> None:
+        forms = {"std": std, "covariance": covariance, "precision": precision, "sqrt": sqrt}
+        given = [kind for kind, value in forms.items() if value is not None]
+        if len(given) != 1:
+            raise InputError(
+                f"Give exactly one of std, covariance, precision and sqrt, but got {' and '.join(given) or 'none'}."
+            )
+        super().__init__(mean, variance, trace)
+        self._kind, self._name = given[0], _NAMES[given[0]]
+        if std is not None:
+            self._std = snapshot(std, self._name)
+            if self._std.ndim == 0 and not 0 <= self._std < np.inf:
+                raise InputError(f"{self._name} must be finite and not negative, but is {self._std}.")
+        elif np.isscalar(forms[self._kind]) or getattr(forms[self._kind], "ndim", 2) < 2:
+            raise InputError(f"{self._name} must be a matrix or an operator. For independent unknowns, give std.")
+        else:
+            self._operator = as_operator(forms[self._kind], self._name)
+            if sqrt is None and self._operator.shape[0] != self._operator.shape[1]:
+                raise InputError(f"{self._name} must be square, but has shape {self._operator.shape}.")
+
+    def _covariance_on(self, layout: Layout) -> Covariance:
+        if self._kind == "std":
+            with np.errstate(over="ignore"):
+                variances = non_negative(layout, self._std, self._name) ** 2
+            layout.space.require_finite(variances, "The square of the prior std")
+            return ExplicitCovariance(Positive(Diagonal(layout.space, variances), _NAMES["covariance"]))
+        adopt(layout, self._operator, self._name, square=self._kind != "sqrt")
+        with layout.team.together():
+            return self._covariance
+
+    @cached_property
+    def _covariance(self) -> Covariance:
+        if self._kind == "sqrt":
+            return FactoredCovariance(self._operator)
+        if self._kind == "covariance":
+            return ExplicitCovariance(Positive(self._operator, self._name))
+        try:
+            precision = Positive(self._operator, self._name, definite=True)
+            if precision.is_diagonal:
+                return ExplicitCovariance(Positive(precision.inverse, _NAMES["covariance"]))
+            return InverseCovariance(precision)
+        except InputError as error:
+            if "singular" not in str(error):
+                raise
+            raise InputError(
+                f"{error} A singular precision, such as a pure difference penalty, leaves some direction with an "
+                "infinite prior variance. Add a small multiple of the identity or of the mass matrix."
+            ) from error
+
+
+class ExplicitCovariance(Covariance):
+    """C itself, as a matrix or a black box."""
+
+    def __init__(self, covariance: Positive) -> None:
+        self._positive, self.operator = covariance, covariance.operator
+        self.affords_columns = is_dense(self.operator)
+
+    def precision(self) -> Operator:
+        return self._positive.inverse
+
+    def root(self) -> Operator:
+        return self._positive.root
+
+    def diagonal(self, team: Team) -> Block | None:
+        values = self.operator.diagonal()
+        return None if values is None else np.maximum(values, 0)
+
+    def trace(self, mass: Operator, team: Team) -> Trace | None:
+        space = max(self.operator.codomain, mass.codomain, key=lambda space: space.team.size)
+        if isinstance(mass, Diagonal) or isinstance(self.operator, Diagonal):
+            left, right = (operator.diagonal() for operator in on_one_space(self.operator, mass))
+            return None if left is None or right is None else summed(space, left * right)
+        left, right = _rows_in(space, self.operator), _rows_in(space, mass)
+        return None if left is None or right is None else summed(space, _entrywise(left, right))
+
+
+class FactoredCovariance(Covariance):
+    """S Sᵀ."""
+
+    def __init__(self, root: Operator) -> None:
+        if not is_assembled(root):
+            require_adjoint(root, "the prior sqrt")
+        self._root, self.operator = root, root @ root.T
+
+    def root(self) -> Operator:
+        return self._root
+
+    def precision(self) -> Operator:
+        return self._precision
+
+    @cached_property
+    def _precision(self) -> Operator:
+        rows, columns = self._root.shape
+        if columns < rows:
+            raise InputError(f"The prior covariance is singular: its sqrt has {columns} columns for {rows} unknowns.")
+        if rows == columns and is_assembled(self._root):
+            inverse = factorize(self._root, _NAMES["sqrt"])
+            return inverse.T @ inverse
+        return Positive(self.operator, _NAMES["covariance"], definite=True).inverse
+
+    def diagonal(self, team: Team) -> Block | None:
+        if is_assembled(self._root):
+            rows = local_rows(self._root)
+            return np.asarray((rows * rows).sum(axis=1))[:, None]
+        if self._root.domain.size > FEW_COLUMNS:
+            return None
+        squares = (self._root.apply(units) ** 2 for _, units in unit_blocks(self._root.domain, self._root.shape[0]))
+        return sum((part.sum(axis=1, keepdims=True) for part in squares), self._root.codomain.zeros(1))
+
+    def trace(self, mass: Operator, team: Team) -> Trace | None:
+        root, space = self._root, self._root.codomain
+        if is_assembled(root) and isinstance(mass, Diagonal):
+            variances: Any = self.diagonal(team)
+            return ExplicitCovariance(Positive(Diagonal(space, variances), _NAMES["covariance"])).trace(mass, team)
+        if is_assembled(root) and is_assembled(mass):
+            if space.team.size == mass.codomain.team.size == 1:
+                rows = local_rows(root)
+                return summed(space, _entrywise(rows, local_rows(mass) @ rows))
+            if mass.domain == space and _are_aij(root, mass):
+                product = mass.mat.matMult(root.mat)  # type: ignore[attr-defined]
+                images = local_rows(as_operator(product, "M S"))
+                product.destroy()
+                return summed(space, _entrywise(local_rows(root), images))
+        if root.domain.size > FEW_COLUMNS and not is_dense(root):
+            return None
+        columns, fields = Space.split(team, root.domain.size), Space.split(team, space.size)
+        root, mass = deal(root, columns, fields), deal(mass, fields, fields)
+        images = (root.apply(units) for _, units in unit_blocks(columns, space.size))
+        terms = [fields.dots(image, mass.apply(image)) for image in images]
+        value, error = summed(Space.serial(columns.size), np.concatenate([np.zeros(0), *terms]))
+        return value, error + 4 * max(root.accuracy, mass.accuracy) * value
+
+
+def _are_aij(*operators: Any) -> bool:
+    return all(hasattr(operator, "mat") and operator.mat.getType() == "mpiaij" for operator in operators)
+
+
+def _rows_in(space: Space, operator: Operator) -> Any:
+    """The rows that this rank owns in `space`, if it holds them."""
+    if not is_assembled(operator) or (operator.codomain != space and operator.codomain.team.size > 1):
+        return None
+    return local_rows(operator) if operator.codomain == space else space.local_part(local_rows(operator))
+
+
+def _entrywise(left: Any, right: Any) -> np.ndarray:
+    """The products of matching entries of two dense or sparse arrays."""
+    product = left * right
+    return product.data if scipy.sparse.issparse(product) else product

@@ -1,0 +1,50 @@
+"""Read the entries of an operator, directly or through its products."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from matfree.operators.base import EPSILON, Diagonal, Operator
+from matfree.operators.matrix import Matrix
+from matfree.parallel.machine import require_memory
+from matfree.parallel.space import Block, Space
+
+# Up to this size, a product with every column of the identity is cheaper than sampling or iterating.
+FEW_COLUMNS = 2500
+_BLOCK_ENTRIES = 2**20
+
+
+def is_dense(operator: Operator | None) -> bool:
+    return isinstance(operator, Matrix) and not operator.is_sparse
+
+
+def unit_blocks(space: Space, height: int = 0) -> Iterator[tuple[range, Block]]:
+    """The identity, in blocks that stay small also when mapped to `height` rows."""
+    width = max(8, _BLOCK_ENTRIES // max(space.size, height, 1))
+    for start in range(0, space.size, width):
+        columns = range(start, min(start + width, space.size))
+        yield columns, space.units(columns)
+
+
+def dense_matrix(operator: Operator, name: str) -> np.ndarray:
+    """The whole matrix on every rank; do not change it. Collective."""
+    rows, columns = operator.shape
+    require_memory(24 * rows * columns, f"{name}, as a dense {rows} × {columns} matrix,")
+    if isinstance(operator, Matrix):
+        return operator.matrix.toarray() if operator.is_sparse else operator.matrix
+    parts = [operator.codomain.gather(operator.apply(units)) for _, units in unit_blocks(operator.domain, rows)]
+    return np.hstack([np.zeros((rows, 0)), *parts])
+
+
+def as_diagonal(operator: Operator) -> Diagonal | None:
+    """The same square operator as a `Diagonal`, if it is one. Collective."""
+    space = operator.domain
+    if isinstance(operator, Diagonal):
+        return operator
+    if isinstance(operator, Matrix):
+        values, stored = operator.diagonal(), operator.matrix.data if operator.is_sparse else operator.matrix
+        return Diagonal(space, values) if np.count_nonzero(stored) == np.count_nonzero(values) else None
+    probe = space.random("normal", range(1), seed=0, stream="diagonal test")
+    values, image = np.hsplit(operator.apply(np.hstack([np.ones_like(probe), probe])), 2)
+    differs = abs(image - values * probe) > 8 * EPSILON * abs(image)
+    return None if space.team.max(differs.any()) else Diagonal(space, values.copy())

@@ -1,0 +1,235 @@
+"""Symmetric positive operators: the proof that they are, their inverses and their square roots."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg.lapack import dpocon, dpotrf
+from scipy.sparse.linalg import splu
+
+from matfree.errors import InputError
+from matfree.linalg.cg import inverse_by_cg
+from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, dense_matrix, is_dense
+from matfree.linalg.powers import Spectrum, chebyshev_power, lanczos_power, survey
+from matfree.operators.base import EPSILON, Diagonal, Function, Operator
+from matfree.operators.checks import require_symmetric_positive
+from matfree.operators.dealing import deal
+from matfree.operators.factorization import combine, factorize, is_assembled
+from matfree.operators.matrix import Matrix
+from matfree.parallel.space import Block, Space
+
+# What rounding may leave below zero in a semidefinite matrix: shares of each diagonal entry, and of the largest.
+_OWN_SLACK, _COMMON_SLACK = 1e-10, 1e-13
+_ASYMMETRY = 1e-7
+# A black box this small is checked entry by entry.
+_TINY = 300
+
+
+class Positive:
+    """A square operator, checked to be symmetric and positive semidefinite. Everything here is collective.
+
+    With `definite`, a singular one is refused too. `rtol` is the relative error allowed in its roots.
+    """
+
+    def __init__(self, operator: Operator, name: str, *, definite: bool = False, rtol: float = 1e-9) -> None:
+        self.space = space = operator.codomain
+        self.name, self._definite, self._rtol = name, definite, rtol
+        operator = deal(operator, space, space)
+        self.operator = as_diagonal(operator) or operator
+        self.is_diagonal = isinstance(self.operator, Diagonal)
+        self._known_diagonal = self.operator.diagonal()
+        self._check_diagonal()
+        if self.is_diagonal:
+            return
+        assembled = is_assembled(self.operator)
+        if assembled:
+            self._check_symmetry()
+        else:
+            require_symmetric_positive(self.operator, name)
+        if is_dense(self.operator) or (not assembled and space.size <= _TINY):
+            _ = self._dense_factor
+        elif definite and assembled:
+            _ = self.inverse
+        elif self._spectrum.bounds is None:
+            self._check_wide_spectrum(assembled)
+
+    @cached_property
+    def inverse(self) -> Operator:
+        """A⁻¹. A singular A is refused."""
+        if self.is_diagonal:
+            return Diagonal(self.space, 1 / self._nonzero_diagonal())
+        if is_assembled(self.operator) and not is_dense(self.operator):
+            return factorize(self.operator, self.name, positive_definite=True)
+        if is_dense(self.operator) or self.space.size <= FEW_COLUMNS:
+            factor, regular = self._dense_factor
+            if not regular:
+                raise self._singular()
+            return self._whole(partial(cho_solve, (factor, True), check_finite=False))
+        return inverse_by_cg(self.operator, self.name)
+
+    @cached_property
+    def root(self) -> Operator:
+        """A square R with R Rᵀ = A. It does not depend on how the rows are split."""
+        return self._root(0.5)
+
+    @cached_property
+    def inverse_root(self) -> Operator:
+        """R⁻¹, for an operator that was required to be definite."""
+        return self._root(-0.5)
+
+    def _root(self, power: float) -> Operator:
+        space, operator = self.space, self.operator
+        if isinstance(operator, Diagonal):
+            return Diagonal(space, operator.diagonal() ** power)
+        if is_dense(operator) or (not is_assembled(operator) and space.size <= _TINY):
+            return self._dense_root(power)
+        if bounds := self._spectrum.bounds:
+            stretch = 4 / (bounds[1] - bounds[0])
+            scaled = chebyshev_power(self._scaled(stretch, -stretch * sum(bounds) / 2), bounds, power, self._rtol / 2)
+        elif space.size <= FEW_COLUMNS:
+            return self._dense_root(power)
+        elif isinstance(operator, Matrix):
+            return self._sparse_root(power)
+        else:
+            scaled = lanczos_power(self._scaled(), power, self._rtol, self.name)
+        if self._known_diagonal is None:
+            return scaled
+        scaling = Diagonal(space, np.maximum(self._known_diagonal, 0) ** power)
+        return scaling @ scaled if power > 0 else scaled @ scaling
+
+    def _scaled(self, factor: float = 1.0, shift: float = 0.0) -> Operator:
+        """``factor * B + shift * I``, where B is A scaled to a unit diagonal, with ones put into its empty rows."""
+        space, operator = self.space, self.operator
+        diagonal = 1 + space.zeros(1) if self._known_diagonal is None else self._known_diagonal
+        scales, shifts = np.where(diagonal > 0, diagonal, np.inf) ** -0.5, shift + factor * (diagonal <= 0)
+        if isinstance(operator, Matrix):
+            sides = scipy.sparse.diags_array(factor**0.5 * scales[:, 0])
+            return Matrix(sides @ operator.matrix @ sides + scipy.sparse.diags_array(shifts[:, 0]), self.name)
+        return Function(
+            space, space, lambda x: factor * scales * operator.apply(scales * x) + shifts * x, parts=(operator,)
+        )
+
+    @cached_property
+    def _spectrum(self) -> Spectrum:
+        return survey(self._scaled())
+
+    def _check_diagonal(self) -> None:
+        diagonal = self._known_diagonal
+        if diagonal is None:
+            return
+        self._largest = float(self.space.team.max(diagonal.max(initial=0.0)))
+        floor = 0.0 if self.is_diagonal else -_COMMON_SLACK * self._largest
+        if (index := self.space.first_row(diagonal[:, 0] < floor)) is not None:
+            raise InputError(f"{self.name} is not positive definite: its diagonal is negative at index {index}.")
+        if self._definite:
+            self._nonzero_diagonal()
+
+    def _nonzero_diagonal(self) -> Block:
+        diagonal: Any = self._known_diagonal
+        if (index := self.space.first_row(diagonal[:, 0] <= 0)) is not None:
+            raise InputError(f"{self.name} is singular, not positive definite: its diagonal is zero at index {index}.")
+        return diagonal
+
+    def _check_symmetry(self) -> None:
+        """Compare A z with Aᵀ z row by row, which finds a single stray entry however large the matrix."""
+        diagonal: Any = self._known_diagonal
+        if not self._largest:
+            raise self._indefinite()
+        scales = (abs(diagonal) + 1e-8 * self._largest) ** -0.5
+        probe = scales * np.cos(np.arange(self.space.rows.start, self.space.rows.stop)[:, None] ** 1.5 + 1)
+        image = self.operator.apply(probe)
+        gap = scales * abs(image - self.operator.apply_transpose(probe))
+        allowed = _ASYMMETRY * (1 + float(self.space.team.max(abs(scales * image).max(initial=0.0))))
+        if (index := self.space.first_row(gap[:, 0] > allowed)) is not None:
+            raise InputError(f"{self.name} is not symmetric: row {index} differs from column {index}.")
+        # The scaled operator leaves out the rows without a diagonal entry, so they must be empty.
+        if self.space.team.max(((diagonal <= 0) & (scales * abs(image) > 1e-4)).any()):
+            raise self._indefinite()
+
+    def _check_wide_spectrum(self, assembled: bool) -> None:
+        """Lanczos cannot see a small negative eigenvalue. A factorization can."""
+        if assembled:
+            slack = Diagonal(self.space, self._slack(self._known_diagonal, self._largest))
+            shifted = combine([(1.0, self.operator), (1.0, slack)], self.name)
+            try:
+                factorize(shifted or self.operator, self.name, positive_definite=True)
+            except InputError as error:
+                raise self._indefinite() from error
+        elif self._spectrum.lowest < -max(_OWN_SLACK, 100 * self.operator.accuracy) * self._spectrum.highest:
+            raise self._indefinite()
+        elif self._definite and self.space.size <= FEW_COLUMNS:
+            _ = self._dense_factor
+
+    def _slack(self, diagonal: Any, largest: float) -> Any:
+        return _OWN_SLACK * abs(diagonal) + max(_COMMON_SLACK, 100 * self.operator.accuracy) * largest
+
+    def _shifts(self, diagonal: np.ndarray, row_length: int) -> list[np.ndarray]:
+        """Ever larger additions to the diagonal that may let Cholesky pass a singular matrix."""
+        filled = np.where(diagonal == 0, diagonal.max(), 0.0)  # an empty row; the root leaves it out again
+        if self._definite:
+            return [0 * diagonal]
+        return [filled, filled + 8 * row_length * EPSILON * diagonal, self._slack(diagonal, diagonal.max())]
+
+    @cached_property
+    def _dense_factor(self) -> tuple[np.ndarray, bool]:
+        """The Cholesky factor, and whether the matrix is safely far from singular."""
+        matrix = dense_matrix(self.operator, self.name)
+        diagonal = matrix.diagonal()
+        for shift in self._shifts(diagonal, len(matrix)):
+            shifted = (matrix + matrix.T) / 2
+            shifted[np.diag_indices(len(matrix))] += shift
+            factor, failed = dpotrf(shifted.T, lower=True, overwrite_a=True)
+            if not self.space.team.max(failed):
+                break
+        else:
+            raise self._singular() if self._definite else self._indefinite()
+        factor[diagonal == 0] = 0
+        regular = not shift.any()
+        if regular:
+            scales = diagonal**-0.5
+            norm = (scales * (abs(matrix) @ scales)).max()
+            regular = dpocon(scales[:, None] * factor, norm, uplo="L")[0] > 2 * EPSILON
+        regular = not self.space.team.max(not regular)
+        if self._definite and not regular:
+            raise self._singular()
+        return factor, regular
+
+    def _dense_root(self, power: float) -> Operator:
+        factor = self._dense_factor[0]
+        if power > 0:
+            return self._whole(factor.__matmul__, factor.T.__matmul__)
+        solve = partial(solve_triangular, factor, lower=True, check_finite=False)
+        return self._whole(solve, partial(solve, trans="T"))
+
+    def _whole(self, forward: Callable[[Block], Block], backward: Callable[[Block], Block] | None = None) -> Operator:
+        """Functions of whole vectors, as an operator on the split ones."""
+        whole = Space.serial(self.space.size)
+        return deal(Function(whole, whole, forward, backward, parts=(self.operator,)), self.space, self.space)
+
+    @cached_property
+    def _sparse_factor(self) -> Operator:
+        matrix: Any = self.operator.matrix  # type: ignore[attr-defined]
+        diagonal = matrix.diagonal()
+        for shift in self._shifts(diagonal, np.diff(matrix.indptr).max()):
+            shifted = scipy.sparse.csc_array(matrix + scipy.sparse.diags_array(shift))
+            try:
+                lu = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+            except RuntimeError:  # a pivot is exactly zero
+                continue
+            pivots = lu.U.diagonal()
+            if (pivots > 0).all() and (lu.perm_r == lu.perm_c).all():
+                lower = (lu.L @ scipy.sparse.diags_array(pivots**0.5))[:, lu.perm_r].tocsr()[lu.perm_r]
+                return Matrix(scipy.sparse.diags_array(1.0 * (diagonal != 0)) @ lower, self.name)
+        raise self._indefinite()
+
+    def _sparse_root(self, power: float) -> Operator:
+        return self._sparse_factor if power > 0 else self._sparse_factor.T @ self.inverse
+
+    def _indefinite(self) -> InputError:
+        return InputError(f"{self.name} is not positive definite: it has a negative eigenvalue.")
+
+    def _singular(self) -> InputError:
+        return InputError(f"{self.name} is singular or not positive definite: an eigenvalue is zero or negative.")
