@@ -1,0 +1,107 @@
+"""A distribution known by draws from it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from matfree.errors import InputError
+from matfree.operators.arrays import whole_number
+from matfree.parallel.collectives import team_of
+from matfree.riskaware.base import Frontier, Model, Settings, require_unobserved
+from matfree.riskaware.cloud import Cloud
+from matfree.riskaware.crossfit import CrossFit, Draws
+from matfree.riskaware.sampled import Posteriors, SampledFrontier
+from matfree.riskaware.shares import Shares
+from matfree.stochastic.estimate import Cost, Estimate
+
+
+class Ensemble(Model):
+    """Draws from a distribution, made by any sampler.
+
+    Formulas applied to the draws themselves flatter: with no more draws than dimensions they claim zero risk. So the
+    frontier of an ensemble is cross-fitted, has error bars, and refuses a skewness that the draws cannot support.
+    It costs ``S n min(S, n)`` operations and one copy of the draws.
+
+    Parameters
+    ----------
+    samples
+        An (S, n) array, which may be mapped from a file, or S numbers for a scalar state.
+    weights
+        Importance weights, up to a factor. Pass them rather than resample: copies of a draw would count as independent.
+    chain
+        True if the rows are consecutive states of a Markov chain, and False if they are independent, in any order.
+        By default the correlation between neighbouring rows decides.
+    mass
+        The norm of the error, ``‖e‖² = eᵀ M e``: a number, a diagonal or an operator.
+    comm
+        The ranks that share the work and the copy.
+    split
+        What each rank passes: all the draws (None), some of them and their weights ("samples"), or some entries of
+        each ("entries"). Parts follow in rank order. With "entries", estimates come back split in the same way.
+
+    Attributes
+    ----------
+    effective_size
+        The number of independent draws of equal weight that these are worth.
+    """
+
+    def __init__(
+        self,
+        samples: Any,
+        weights: Any = None,
+        *,
+        chain: bool | None = None,
+        mass: Any = None,
+        comm: Any = None,
+        split: str | None = None,
+    ) -> None:
+        if chain not in (None, True, False):
+            raise InputError(f"chain must be True, False or None, but is {chain!r}.")
+        self.team, self._chain = team_of(comm), None if chain is None else bool(chain)
+        self._draws = Draws(Cloud(samples, weights, mass, self.team, split, "samples"), self._chain)
+        self.effective_size = self._draws.effective
+
+    def skew_test(self) -> Estimate:
+        """An unbiased estimate of ‖t‖², in any dimension. If its interval lies above zero, the mean can be improved on.
+
+        The estimate counts as converged if its interval excludes zero.
+        """
+        value, error, groups = self._draws.square_skew()
+        half = error * float(stdtrit(groups - 1, 0.975))
+        return Estimate(value, (value - half, value + half), value > half, "split samples", Cost())
+
+    def project(self, axes: int) -> "Ensemble":
+        """The draws along their leading principal axes. Its skewness needs few draws, but is not that of the state."""
+        cloud, fit = self._draws.cloud, self._draws.fit
+        if whole_number(axes, "axes", 1) > len(fit.variances):
+            raise InputError(f"The samples span {len(fit.variances)} axes, but {axes} were asked for.")
+        coordinates, weights = (
+            cloud.coordinates @ fit.axes[:, ::-1][:, : int(axes)],
+            cloud.samples.local_part(cloud.weights),
+        )
+        return Ensemble(coordinates, weights, chain=self._chain, comm=self.team, split="samples")
+
+    @cached_property
+    def _cross_fit(self) -> CrossFit:
+        return CrossFit(self._draws)
+
+    def _frontier(self, settings: Settings) -> Frontier:
+        return SampledFrontier(_Unobserved(self._cross_fit), settings)
+
+
+class _Unobserved(Posteriors):
+    def __init__(self, part: CrossFit) -> None:
+        self._part, self.shares, self.probabilities = part, Shares(part.draws.team, part.draws.team, 1), np.ones(1)
+
+    def part(self, index: int) -> CrossFit:
+        return self._part
+
+    def given(self, y: Any, question: Callable[[Draws], np.ndarray]) -> np.ndarray:
+        require_unobserved(y)
+        return question(self._part.draws)
+
+    def estimate_by(self, estimator: Any, index: int) -> Any:
+        return estimator

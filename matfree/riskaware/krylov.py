@@ -1,0 +1,123 @@
+"""The spectral measure of one posterior, from one Lanczos run."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from matfree.errors import InputError
+from matfree.linalg.lanczos import Lanczos
+from matfree.operators.base import Operator
+from matfree.parallel.machine import require_memory, team_bytes
+from matfree.parallel.space import Block
+from matfree.riskaware.base import Settings
+from matfree.riskaware.curve import NULL, Curve, gains
+from matfree.riskaware.source import Source
+from matfree.riskaware.state import State
+
+logger = logging.getLogger(__name__)
+
+_FIRST_STEPS = 8
+_BASIS_BYTES = 1.2e9
+_DEFAULT_STEPS = (64, 5000)
+
+
+@dataclass(frozen=True, eq=False)
+class CentralMoments:
+    """What the frontier needs of a posterior. Z is the state less its mean, and q = ‖Z‖²."""
+
+    state: State
+    mean: Block
+    covariance: Operator
+    t: Block  # E[(q − s) Z]
+    s: float  # E q
+    v: float  # Var q
+
+
+class KrylovSource(Source):
+    """The Gauss rule of the run is the inner curve, and its Gauss-Radau rule the outer one."""
+
+    method = "lanczos"
+
+    def __init__(self, moments: CentralMoments, settings: Settings) -> None:
+        self._moments, self._rtol = moments, settings.rtol
+        state, operator = moments.state, moments.covariance @ moments.state.mass
+        self.size, self._null = state.space.size, max(NULL, 10 * operator.accuracy)
+        self.accuracy = self._null
+        self._limit = settings.max_steps or int(np.clip(_BASIS_BYTES / (8 * self.size), *_DEFAULT_STEPS))
+        self._memory = team_bytes(state.team)
+        self._run = Lanczos(operator, moments.t, state.mass)
+        self._extend(min(_FIRST_STEPS, self._limit))
+
+    def refine(self) -> bool:
+        if self._run.exhausted or self.steps >= self._limit:
+            return False
+        self._extend(min(max(4, self.steps // 4), self._limit - self.steps))
+        return True
+
+    def _extend(self, steps: int) -> None:
+        run, s, v = self._run, self._moments.s, self._moments.v
+        needed = 8 * self.size * min(self.size, self.steps + steps)
+        require_memory(needed, "The Lanczos basis", "Use more ranks or a smaller max_steps.", limit=self._memory)
+        run.extend(steps)
+        self.steps = run.steps
+        logger.debug("Lanczos has taken %d steps", self.steps)
+        values, vectors = run.ritz()
+        self._floor = self._null * values.max(initial=0.0)
+        masses = run.norm**2 * vectors[:1].ravel() ** 2
+        kept = values > self._floor
+        self._values, self._vectors = values, vectors[:, kept]
+        inner = Curve.of_moments(values[kept], masses[kept], s, v)
+        self._require_consistent(values, float(masses[~kept].sum()), inner)
+        self.inner = self.outer = replace(inner, least_sev=max(0.0, inner.least_sev))
+        if not run.exhausted:
+            nodes, weights = run.radau(self._floor)
+            kept = nodes >= self._floor
+            self.outer = Curve.of_moments(nodes[kept], run.norm**2 * weights[kept], s, v)
+
+    def _require_consistent(self, values: np.ndarray, null_mass: float, inner: Curve) -> None:
+        """Refuse moments that no distribution has, as soon as the run shows it."""
+        s, v, slack = self._moments.s, self._moments.v, max(1e-6, 100 * self._null)
+        if not values.size:
+            return
+        if values[0] < -slack * values[-1] or values[-1] < 0:
+            raise InputError(
+                f"The covariance is not positive semidefinite: it has an eigenvalue below {values[0]:.3g}."
+            )
+        if null_mass > 10 * self._floor * v + self._null * self._run.norm**2:
+            raise InputError("No distribution has these moments: t has a part along which the covariance is zero.")
+        if inner.least_sev < -max(1e-4, slack) * v:
+            raise InputError(f"No distribution has these moments: v = {v:.6g} is below tᵀΣ†t ≥ {inner.moment(-1):.6g}.")
+        if values[-1] > s * (1 + slack):
+            raise InputError(
+                f"s = {s:.6g} is not the trace of the covariance, which has an eigenvalue {values[-1]:.6g}."
+            )
+
+    def estimates(self, mu: np.ndarray) -> np.ndarray:
+        while (error := self._relative_error(mu)) > self._rtol:
+            if not self.refine():
+                name = f"The estimate at μ = {mu.max():.3g}"
+                raise self.unconverged(name, f"Its distance from the mean may be off by a factor {error:.1e}.")
+        state = self._moments.state
+        require_memory(16 * state.layout.native.local_size * len(mu), f"{len(mu)} estimates", "Ask for fewer at once.")
+        weights = self._run.norm * self._vectors[:1].reshape(-1, 1) * gains(self.inner.nodes, mu)
+        return state.give(self._moments.mean + self._run.basis.combine(self._vectors @ weights))
+
+    def _relative_error(self, mu: np.ndarray) -> float:
+        """A bound on the error of the shift from the mean, from the residual of its linear system."""
+        mu = mu[mu > 0]
+        if self._run.exhausted or not mu.size:
+            return 0.0
+        factors = 2 * gains(np.maximum(self._values, self._floor), mu) * np.c_[self._run.off_diagonal]
+        log_errors = np.log(factors).sum(axis=0) + np.log(gains(np.array([self._floor]), mu)[0])
+        sizes = np.linalg.norm(self._vectors[:1].T * gains(self.inner.nodes, mu) / mu.clip(max=1.0), axis=0)
+        return math.exp(min(700.0, (log_errors - np.log(sizes) - np.log(mu.clip(max=1.0))).max()))
+
+    def score(self, estimator: Any) -> tuple[float, float]:
+        moments, state = self._moments, self._moments.state
+        shift = state.take_estimate(estimator) - moments.mean
+        weighted = state.mass.apply(shift)
+        terms = state.space.gram(weighted, np.hstack([shift, moments.covariance.apply(weighted) - moments.t]))[0]
+        return moments.s + float(terms[0]), max(0.0, moments.v + 4 * float(terms[1]))

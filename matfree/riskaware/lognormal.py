@@ -1,0 +1,181 @@
+"""The exponential of a Gaussian vector, in closed form."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from matfree.errors import InputError, TooLargeError
+from matfree.operators.adapt import as_operator, is_petsc
+from matfree.operators.arrays import real_array, require_real
+from matfree.operators.base import Diagonal, Operator
+from matfree.operators.layout import Layout
+from matfree.operators.matrix import Matrix
+from matfree.parallel.collectives import team_of
+from matfree.parallel.machine import require_memory
+from matfree.parallel.space import Block, Space
+from matfree.riskaware.base import Settings
+from matfree.riskaware.kernels import Circulant, Entries, Relative, Stationary, Tiled
+from matfree.riskaware.krylov import CentralMoments, KrylovSource
+from matfree.riskaware.spectral import Posterior
+from matfree.riskaware.state import State
+
+LARGEST_COUPLED_MASS = 1_000_000  # stored entries
+_LARGEST_EXPONENT = 600.0
+_CHUNK_ENTRIES = 2**16
+
+
+class LogNormal(Posterior):
+    """``X = exp(G)`` entry by entry, for a Gaussian G. Its moments are exact.
+
+    Parameters
+    ----------
+    mean
+        The mean of G: a vector, or one number for every entry.
+    covariance
+        The covariance of G, as one of:
+
+        - a matrix, dense or sparse; each product costs n²;
+        - a function ``covariance(rows, columns)`` of two integer arrays that broadcast, which is called a tile at a
+          time and needs no n² memory; `mean` must then be a vector;
+        - a `Stationary` covariance; each product costs n log n;
+        - any other operator, which is formed by n products.
+    mass
+        The norm of the error, ``‖e‖² = eᵀ M e``: a number, a diagonal or an operator. If M is not diagonal, sev costs
+        the square of its number of entries, once.
+    comm
+        The ranks that share the tiles, and split the Lanczos vectors by rows.
+    """
+
+    def __init__(self, mean: Any, covariance: Any, *, mass: Any = None, comm: Any = None) -> None:
+        scalar = np.isscalar(covariance)
+        with team_of(comm).together():
+            covariance = _indexable([[covariance]] if scalar else covariance, mean)
+            size = covariance.shape[0]
+            if len(covariance.shape) != 2 or covariance.shape[1] != size or not size:
+                raise InputError(f"covariance must be a square matrix, but has shape {covariance.shape}.")
+        native = covariance.domain if isinstance(covariance, Operator) else Space.serial(size)
+        self.team = native.team if comm is None else team_of(comm)
+        state = State(Layout(self.team, native), mass, scalar=scalar)
+        if isinstance(covariance, Stationary) and np.shape(mean) == covariance.grid:
+            mean = np.ravel(mean)
+        log_mean = state.layout.take(mean, "mean")
+        if isinstance(covariance, Operator):
+            covariance = _formed(state.layout.square(covariance, "covariance"), "covariance")
+        relative = (Circulant if isinstance(covariance, Stationary) else Tiled)(covariance, state.space)
+        self._moments = _moments(state, log_mean, relative)
+
+    def _source(self, settings: Settings) -> KrylovSource:
+        return KrylovSource(self._moments, settings)
+
+
+def _indexable(covariance: Any, mean: Any) -> Any:
+    """The covariance as something that gives entries, or else as an `Operator`. An array is not copied."""
+    if isinstance(covariance, Stationary):
+        return covariance
+    if scipy.sparse.issparse(covariance):
+        return Matrix(covariance, "covariance").matrix
+    if is_petsc(covariance) or hasattr(covariance, "matvec"):
+        return as_operator(covariance, "covariance")
+    if callable(covariance):
+        if np.ndim(mean) == 0:
+            raise InputError("With the covariance as a function, mean must be a vector: it gives the size.")
+        return Entries(covariance, np.size(mean))
+    if isinstance(covariance, np.ndarray) and not np.ma.is_masked(covariance):
+        require_real(covariance.dtype, "covariance")
+        return np.asarray(covariance)
+    return real_array(covariance, "covariance")
+
+
+def _formed(operator: Operator, name: str) -> np.ndarray:
+    """The whole matrix on every rank."""
+    space = operator.domain
+    require_memory(12 * space.size**2, f"Forming {name}", "Use an Ensemble of draws instead.")
+    matrix = np.empty((space.size, space.size))
+    for start in range(0, space.size, 64):
+        matrix[start : start + 64] = space.gather(operator.apply(space.units(range(space.size)[start : start + 64]))).T
+    return matrix
+
+
+def _moments(state: State, log_mean: Block, relative: Relative) -> CentralMoments:
+    space = state.space
+    log_variance = space.local_part(relative.log_variance)[:, None]
+    top = float(space.team.max((log_mean + 2 * log_variance).max(initial=-np.inf)))
+    if 6 * abs(top) > _LARGEST_EXPONENT:
+        raise InputError(
+            f"The field reaches exp({top:.3g}), whose sixth power is out of range. mean is that of the logarithm; "
+            "if it is, change the units by adding a constant to it."
+        )
+    mean = np.exp(log_mean + log_variance / 2)
+    operator = relative.operator()
+    if state.weights is None:
+        skew, s, v = _coupled(state, mean, relative)
+    else:
+        skew, s, v = _lumped(state.weights * mean**2, np.expm1(log_variance), relative, operator)
+    scaling = Diagonal(space, mean)
+    return CentralMoments(state, mean, scaling @ operator @ scaling, mean * skew, s, max(0.0, v))
+
+
+def _lumped(u: Block, e: Block, relative: Relative, operator: Operator) -> tuple[Block, float, float]:
+    """t / mean, s and v for a diagonal mass, from three passes. u = M mean², and e is the diagonal of E."""
+    space, ue = relative.space, u * e
+    y = u + ue
+    first = operator.apply(ue)
+    second = relative.operator(np.square).apply(np.hstack([ue, u]))
+    fourth = relative.operator(_fourth).apply(y)
+    on_ue, on_u = second[:, :1], second[:, 1:]
+    v = space.dots(y, fourth) + 2 * space.dots(ue, 2 * first + on_ue) - 2 * space.dots(u, on_u)
+    return 2 * first + on_ue + on_u, float(space.dots(u, e)[0]), float(v[0])
+
+
+def _fourth(relative: np.ndarray) -> np.ndarray:
+    """(2E + E²)², with one temporary."""
+    result = relative + 2
+    result *= relative
+    return np.square(result, out=result)
+
+
+def _coupled(state: State, mean: Block, relative: Relative) -> tuple[Block, float, float]:
+    """The same for any mass matrix. The ranks share its entries.
+
+    Put W = M∘(m mᵀ), g = (W∘E) 1 and φ(a) = aᵀ(W + W∘E) a + 2 aᵀg. Then Cov(X_i, q) = m_i φ(E_i), and
+    Cov(X_i X_j, q) = m_i m_j (1 + E_ij) φ(E_i + E_j + E_i∘E_j), so v takes sparse products and no sum over quadruples.
+    """
+    space, team, size = state.space, state.team, state.space.size
+    mass = scipy.sparse.csr_array(_formed(state.mass, "mass") if state.matrix is None else state.matrix)
+    if mass.nnz > LARGEST_COUPLED_MASS:
+        raise TooLargeError(
+            f"sev costs the square of the number of entries in a mass matrix that is not diagonal, and {mass.nnz} is "
+            f"past the limit of {LARGEST_COUPLED_MASS}. Pass the lumped mass, M @ ones."
+        )
+    whole, width = space.gather(mean)[:, 0], max(8, _CHUNK_ENTRIES // size)
+    rows, columns = np.repeat(np.arange(size), np.diff(mass.indptr)), mass.indices
+    w, e = mass.data * whole[rows] * whole[columns], np.zeros(mass.nnz)
+    chunks = [np.arange(start, min(size, start + width)) for start in range(0, size, width)][team.rank :: team.size]
+    for chunk in chunks:
+        span = slice(mass.indptr[chunk[0]], mass.indptr[chunk[-1] + 1])
+        e[span] = relative.columns(chunk)[columns[span], rows[span] - chunk[0]]
+    e = team.sum(e)
+    g = np.bincount(rows, w * e, size)
+    tilted = scipy.sparse.csr_array((w * (1 + e), columns, mass.indptr), shape=mass.shape)
+    tilted = tilted.toarray() if mass.nnz > size**2 / 8 else tilted
+
+    def dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->j", left, right)
+
+    skew = np.zeros(size)
+    for chunk in chunks:
+        own = relative.columns(chunk)
+        skew[chunk] = dots(own, tilted @ own) + 2 * g @ own
+    skew, v = team.sum(skew), 0.0
+    lower = np.flatnonzero(columns <= rows)
+    for start in range(team.rank * width, len(lower), team.size * width):
+        pairs = lower[start : start + width]
+        i, j = rows[pairs], columns[pairs]
+        left, right = relative.columns(i), relative.columns(j)
+        both = left * right
+        image = tilted @ both
+        # φ(E_i + E_j + E_i∘E_j) − φ(E_i) − φ(E_j), with the terms that cancel taken out by hand.
+        excess = 2 * dots(left, tilted @ right) + dots(2 * (left + right) + both, image) + 2 * g @ both
+        v += (np.where(i == j, 1, 2) * w[pairs]) @ (excess + e[pairs] * (excess + skew[i] + skew[j]))
+    return space.local_part(skew)[:, None], float(g.sum()), float(team.sum(v))

@@ -1,0 +1,143 @@
+"""One posterior for each of finitely many observations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from matfree.errors import InputError
+from matfree.operators.arrays import real_array
+from matfree.parallel.collectives import SOLO, team_of
+from matfree.riskaware.base import Frontier, Model, Settings
+from matfree.riskaware.cloud import normalized
+from matfree.riskaware.crossfit import CrossFit, Draws
+from matfree.riskaware.curve import Curve
+from matfree.riskaware.ensemble import Ensemble
+from matfree.riskaware.sampled import Posteriors, SampledFrontier
+from matfree.riskaware.shares import Shares
+from matfree.riskaware.source import Source
+from matfree.riskaware.spectral import Posterior, SpectralFrontier
+
+T = TypeVar("T")
+
+
+class Observations(Model):
+    """Finitely many observations, each with its own posterior. One μ serves them all.
+
+    Parameters
+    ----------
+    posteriors
+        A mapping from each observation's label to its model, or a sequence, whose labels are 0, 1, 2, …. They are
+        either all `Ensemble`, or any mix of `Discrete`, `LogNormal` and `Moments`. In place of a model, a function
+        without arguments may build it; under MPI only the group that has the observation then calls it.
+    probabilities
+        Those of the observations, up to a factor, in the same order or by label. By default they are equal.
+    comm
+        The ranks whose groups share the observations.
+    group
+        This rank's group: the `comm` that its models were given, if any.
+    """
+
+    def __init__(self, posteriors: Any, probabilities: Any = None, *, comm: Any = None, group: Any = None) -> None:
+        if not isinstance(posteriors, Mapping | Sequence) or not posteriors:
+            raise InputError("posteriors must be a list or a dict of models, and not empty.")
+        items = dict(posteriors if isinstance(posteriors, Mapping) else enumerate(posteriors))
+        self._labels, given = list(items), list(items.values())
+        self._indices = {label: index for index, label in enumerate(items)}
+        if isinstance(probabilities, Mapping):
+            probabilities = [_by_label(probabilities, label, "probabilities") for label in items]
+        weights = np.ones(len(items)) if probabilities is None else real_array(probabilities, "probabilities")
+        self._probabilities = normalized(weights, len(items), "probabilities")
+        built = next((model.team for model in given if isinstance(model, Model)), SOLO)
+        own = built if group is None else team_of(group)
+        self.team = own if comm is None else team_of(comm)
+        self.team.require_same((self._labels, self._probabilities.tolist()), "The labels and probabilities")
+        self._shares, self._models = Shares(self.team, own, len(items)), dict[int, Any]()
+
+        def build(index: int) -> bool:
+            model = self._models[index] = given[index]() if callable(given[index]) else given[index]
+            if not isinstance(model, Posterior | Ensemble):
+                raise InputError(
+                    f"The posterior of observation {self._labels[index]!r} must be a Discrete, LogNormal, Moments or "
+                    f"Ensemble, but is a {type(model).__name__}."
+                )
+            if model.team is not own:
+                raise InputError("Every posterior must be built on the communicator that is passed as group.")
+            return isinstance(model, Ensemble)
+
+        kinds = set(self._shares.collect(build))
+        if len(kinds) > 1:
+            raise InputError("The posteriors must be all Ensemble, or none: exact and sampled scores do not mix.")
+        self._sampled = kinds.pop()
+
+    def _frontier(self, settings: Settings) -> Frontier:
+        if self._sampled:
+            return SampledFrontier(_Ensembles(self), settings)
+        return SpectralFrontier(_Average(self, settings), settings)
+
+    def _index(self, y: Any) -> int:
+        try:
+            return self._indices[y]
+        except (KeyError, TypeError):
+            some = ", ".join(map(repr, self._labels[:5])) + ", …" * (len(self._labels) > 5)
+            raise InputError(f"y must be the label of an observation ({some}), but is {y!r}.") from None
+
+    def _estimate_by(self, estimator: Any, index: int) -> Any:
+        if isinstance(estimator, Mapping):
+            return _by_label(estimator, self._labels[index], "The estimator")
+        return estimator(self._labels[index]) if callable(estimator) else estimator
+
+
+def _by_label(mapping: Mapping[Any, T], label: Any, name: str) -> T:
+    if label not in mapping:
+        raise InputError(f"{name} has no entry for the observation {label!r}.")
+    return mapping[label]
+
+
+class _Average(Source):
+    def __init__(self, model: Observations, settings: Settings) -> None:
+        self._model, self._shares = model, model._shares
+        with model.team.together():
+            self._sources = {index: model._models[index]._source(settings) for index in self._shares.mine}
+        facts = self._collect(lambda source: (source.size, source.accuracy, source.method))
+        self.size, self.accuracy, self.method = map(max, zip(*facts, strict=True))
+        self._update()
+
+    def _collect(self, question: Callable[[Source], T]) -> list[T]:
+        return self._shares.collect(lambda index: question(self._sources[index]))
+
+    def _update(self) -> None:
+        states = self._collect(lambda source: (source.inner, source.outer, source.steps, source.outer is source.inner))
+        inner, outer, steps, exact = zip(*states, strict=True)
+        self.inner, self.steps = Curve.average(inner, self._model._probabilities), max(steps)
+        self.outer = self.inner if all(exact) else Curve.average(outer, self._model._probabilities)
+
+    def refine(self) -> bool:
+        before = self.inner.nodes.size
+        moved = any(self._collect(lambda source: source.refine()))
+        self._update()  # a question to one posterior may have moved it too
+        return moved or self.inner.nodes.size != before
+
+    def given(self, y: Any, question: Callable[[Any], T]) -> T:
+        return self._shares.ask(self._model._index(y), lambda index: question(self._sources[index]))
+
+    def score(self, estimator: Any) -> tuple[float, float]:
+        scores = self._shares.collect(
+            lambda index: self._sources[index].score(self._model._estimate_by(estimator, index))
+        )
+        mse, sev = self._model._probabilities @ np.array(scores)
+        return float(mse), float(sev)
+
+
+class _Ensembles(Posteriors):
+    def __init__(self, model: Observations) -> None:
+        self._model, self.shares, self.probabilities = model, model._shares, model._probabilities
+
+    def part(self, index: int) -> CrossFit:
+        return self._model._models[index]._cross_fit
+
+    def given(self, y: Any, question: Callable[[Draws], np.ndarray]) -> np.ndarray:
+        return self.shares.ask(self._model._index(y), lambda index: question(self.part(index).draws))
+
+    def estimate_by(self, estimator: Any, index: int) -> Any:
+        return self._model._estimate_by(estimator, index)

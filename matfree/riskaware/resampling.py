@@ -1,0 +1,55 @@
+"""Error bars for averages of skewed and correlated samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.fft
+from scipy.stats import rankdata
+
+# Squared errors and their squares have heavy tails, which resampling underrates. The margin over 2.5% pays for that.
+_TAIL = 0.01
+_RESAMPLES = 1000
+_SIGNIFICANT = 4.0  # standard errors of a correlation
+
+
+def bootstrap_interval(value: float, strata: Sequence[np.ndarray], seed: int) -> tuple[float, float]:
+    """A 95% bootstrap-t interval for a non-negative value, whose error is the sum of independent terms.
+
+    Terms are resampled within each stratum. Unlike a normal interval, this one follows their skew.
+    """
+    scale = max(float(np.abs(terms).max()) for terms in strata)
+    if not scale:
+        return max(0.0, value), max(0.0, value)
+    rng, variance = np.random.default_rng(seed), 0.0
+    errors, variances = np.zeros(_RESAMPLES), np.zeros(_RESAMPLES)
+    for terms in strata:
+        centred = (terms - terms.mean()) / scale
+        drawn = rng.choice(centred, (_RESAMPLES, len(terms)))
+        errors += drawn.sum(axis=1)
+        variances += len(terms) * drawn.var(axis=1)
+        variance += len(terms) * centred.var()
+    if not variance:
+        return max(0.0, value), max(0.0, value)
+    quantiles = np.quantile(errors / np.sqrt(np.maximum(variances, 1e-6 * variance)), [1 - _TAIL, _TAIL])
+    low, high = value - scale * np.sqrt(variance) * quantiles
+    return max(0.0, float(low)), max(0.0, float(high))
+
+
+def correlation_time(series: np.ndarray, *, presume: bool) -> float:
+    """How many consecutive samples count as one, for the slowest of some columns.
+
+    It is Geyer's initial positive sequence, on ranks. Without `presume`, a column that shows no significant
+    correlation between neighbours counts as independent.
+    """
+    count, longest = len(series), 1.0
+    for column in series.T:
+        ranks = rankdata(column) - (count + 1) / 2
+        if not ranks.any():
+            continue
+        padded = scipy.fft.next_fast_len(2 * count, real=True)
+        covariances = scipy.fft.irfft(np.abs(scipy.fft.rfft(ranks, padded)) ** 2, padded)[: count - count % 2]
+        correlations = covariances / covariances[0]
+        if presume or correlations[1] > min(0.7, _SIGNIFICANT / np.sqrt(count)):
+            pairs = correlations[::2] + correlations[1::2]
+            longest = max(longest, 2 * float(pairs[np.cumprod(pairs > 0) > 0].sum()) - 1)
+    return longest
