@@ -124,15 +124,15 @@ def _step_numbers(steps: Any) -> tuple[int, ...]:
     if isinstance(steps, set | frozenset):
         raise InputError(f"steps sets the order of the data, so it must be a sequence {example}, and not a set.")
     if isinstance(steps, range) and steps:
-        _require_reachable(max(abs(steps[0]), abs(steps[-1])))
+        require_reachable(max(abs(steps[0]), abs(steps[-1])))
     array = np.asarray(steps, dtype=object)
     if array.ndim == 0 or array.size == 0 or array.size not in array.shape:
         raise InputError(f"steps must list the observed steps, {example}, but is {steps!r}.")
     numbers = tuple(whole_number(step, "Each entry of steps (a step number, not a time)") for step in array.flat)
-    _require_reachable(max(numbers))
+    require_reachable(max(numbers))
     return numbers
 
 
-def _require_reachable(step: int) -> None:
+def require_reachable(step: float) -> None:
     if step > MOST_STEPS:
-        raise InputError(f"steps reaches {step}, but a sweep is limited to {MOST_STEPS:,} steps.")
+        raise InputError(f"This would take {step} steps, but a sweep is limited to {MOST_STEPS:,} steps.")

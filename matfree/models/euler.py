@@ -1,0 +1,26 @@
+"""Implicit Euler steps on the cells, for the heat and advection models."""
+
+from typing import Any
+
+import numpy as np
+
+from matfree.errors import InputError
+from matfree.models.cells import Cells
+from matfree.models.stepping import TimeStepping, require_reachable
+from matfree.operators.arrays import positive_number, whole_number
+from matfree.operators.base import Diagonal
+
+
+def implicit_euler(
+    cells: Cells, transport: Any, *, sensors: Any, times: Any, steps: Any, duration: Any
+) -> tuple[TimeStepping, np.ndarray]:
+    """The sensor histories of ``∂u/∂t + transport u = 0``, and the sensors' positions. Collective."""
+    times, steps = whole_number(times, "times", 1), whole_number(steps, "steps", 1)
+    require_reachable(steps)
+    if times > steps:
+        raise InputError(f"times is {times}, but there are only {steps} steps to observe. Raise steps.")
+    step = positive_number(duration, "duration") / steps
+    points, observe = cells.sensors(sensors, times)
+    # The mass matrix is a multiple of the identity, and is divided out.
+    system = cells.matrix(cells.identity() + step * transport)
+    return TimeStepping(system, Diagonal(cells.space), observe, steps * np.arange(1, times + 1) // times), points

@@ -1,0 +1,54 @@
+"""The source of a steady diffusion, from point values of its solution."""
+
+from typing import Any
+
+from matfree.bayes.case import Case
+from matfree.models.cells import Cells, varying
+from matfree.models.cosine import CosinePrior
+from matfree.models.steady import Steady
+from matfree.models.synthetic import Experiment, bumps
+from matfree.operators.arrays import positive_number
+
+
+def build(
+    comm: Any = None,
+    size: int | None = None,
+    backend: str = "scipy",
+    seed: int = 0,
+    *,
+    dim: int = 2,
+    sensors: int = 100,
+    contrast: float = 4.0,
+    length: float = 0.3,
+    noise: float = 0.01,
+) -> Case:
+    """Find m in ``−div(κ grad u) = m`` on the unit square or cube, with u = 0 on the walls.
+
+    Parameters
+    ----------
+    comm
+        The ranks that split the rows with the PETSc backend. The SciPy backend ignores it.
+    size
+        Cells along each side. Default: 64 in 2D and 16 in 3D.
+    backend
+        ``"scipy"`` or ``"petsc"``. Both give the same discrete problem, truth and data.
+    seed
+        Selects the noise in the data.
+    dim
+        2 or 3.
+    sensors
+        The number of point sensors.
+    contrast
+        The ratio of the extremes of the conductivity, whose geometric mean is 1.
+    length
+        The prior's correlation length.
+    noise
+        The noise's standard deviation, as a fraction of the root mean square of the clean data.
+    """
+    experiment = Experiment(noise, seed)
+    conductivity = varying(1.0, positive_number(contrast, "contrast"))
+    cells = Cells(comm, size, dim, backend, factored=True)
+    prior = CosinePrior(cells, length)
+    points, observe = cells.sensors(sensors)
+    forward = Steady(cells.matrix(cells.transport(conductivity, insulated=False)), observe)
+    return experiment.case(cells, forward, prior, bumps(cells), points)

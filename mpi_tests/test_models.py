@@ -1,0 +1,131 @@
+"""The building blocks and the built-in models give the serial SciPy answers on every layout."""
+
+import tracemalloc
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from scipy.sparse.linalg import aslinearoperator
+from scipy.spatial import Delaunay
+
+import matfree as mf
+from matfree.models import BUILT_IN, Steady, TimeStepping, grid_sensors, mesh_sensors, stack
+from matfree.models.placing import petsc_matrix
+from matfree.operators.adapt import as_operator
+from matfree.operators.dealing import deal
+from matfree.operators.layout import Layout
+from matfree.parallel.collectives import SOLO, group_communicator, team_of
+from matfree.parallel.space import Space
+from mpi_tests.launch import LAYOUTS, on_ranks
+from tests.models.test_blocks import matrices
+from tests.models.test_built_in import SMALL, small
+
+POINTS = [[0.3, 0.4], [1, 1], [0.75, 0.1]]
+
+
+def whole(operator, team=None):
+    """The dense matrix from products, from transposed products and from sweeps, with the columns shared by `team`."""
+    operator = as_operator(operator, "F")
+    if team:
+        operator = deal(operator, Layout(team, operator.domain).space, Layout(team, operator.codomain).space)
+    domain, codomain = operator.domain, operator.codomain
+    found = [
+        codomain.gather(operator.apply(domain.units(range(domain.size)))),
+        domain.gather(operator.apply_transpose(codomain.units(range(codomain.size)))).T,
+    ]
+    if operator.sweeps:
+        numbers, rows = operator.sweep(range(operator.sweeps))
+        found.append(domain.gather(rows).T[np.argsort(numbers)])
+    return found
+
+
+def models(team, comm, backend):
+    found = {}
+    for name in SMALL:
+        case = small(name, comm, backend=backend)
+        problem = case.problem.replace(comm=team)
+        fields, prior = problem.fields, problem.prior.place(problem.fields)
+        mass = None if problem.mass is None else as_operator(problem.mass, "M")
+        found[name] = [
+            *whole(problem.forward, team),
+            fields.native.gather(np.column_stack([case.truth, case.coordinates])),
+            problem.data.native.gather(case.data[:, None]),
+            fields.space.gather(np.hstack([prior.diagonal(), prior.root().apply(prior.root().domain.units(range(3)))])),
+            prior.trace(mass)[0],
+        ]
+        if name in ("heat", "deblur"):
+            found[name].append(mf.bayes_risk(problem, method="exact").value)
+    return found
+
+
+def blocks(team, group, petsc):
+    """Rows are split unevenly, and one rank has none. SciPy matrices stand beside the PETSc ones."""
+    L, C, B, source = matrices(size=6)
+    ends = np.linspace(0, 1, group.size + 1) ** 2 * 6
+    space = Space.from_local(group, range(int(ends[group.rank]), int(ends[group.rank + 1])))
+    K = petsc_matrix(space.local_part(L), space, space) if petsc else L
+    axes = [[0, 0.5, 1], [0, 1]]
+    nodes = np.array([[x, y] for x in axes[0] for y in axes[1]])
+    cells = Delaunay(nodes).simplices
+    used, own_cells = np.unique(cells[group.rank :: group.size], return_inverse=True)
+    on_grid = grid_sensors(POINTS, axes, like=K)
+    stepper = TimeStepping(K, scipy.sparse.csr_array(C), on_grid, steps=[3, 0, 1, 3])
+    return {
+        "steady": whole(Steady(K, B, source), team),
+        "stack": whole(stack([B, stepper, Steady(K, on_grid), K]), team),
+        "whole mesh": whole(mesh_sensors(POINTS, nodes, cells, like=K)),
+        "own mesh": whole(mesh_sensors(POINTS, nodes[used], own_cells.reshape(-1, 3), like=K, numbers=used)),
+    }
+
+
+def everything(world, groups, backend):
+    team = team_of(world)
+    comm = group_communicator(team, groups)
+    return models(team, comm, backend) | blocks(team, team_of(comm), backend == "petsc")
+
+
+@pytest.fixture(scope="module")
+def serial():
+    return models(SOLO, None, "scipy") | blocks(SOLO, SOLO, False)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), LAYOUTS)
+def test_every_layout_gives_the_serial_problem(serial, groups, ranks):
+    backend = "petsc" if find_spec("petsc4py") and groups != 3 else "scipy"
+    for found in on_ranks(groups * ranks, everything, groups, backend):
+        assert found.keys() == serial.keys()
+        for name, expected in serial.items():
+            for mine, wanted in zip(found[name], expected, strict=True):
+                assert_allclose(mine, wanted, rtol=1e-7, atol=1e-12, err_msg=name)
+
+
+def peak_bytes(comm, name):
+    options = {"size": 256} | ({"times": 1, "steps": 1} if name == "heat" else {})
+    tracemalloc.start()
+    BUILT_IN[name](comm, backend="petsc", **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def refusals_and_memory(world):
+    team = team_of(world)
+    L, _, B, _ = matrices()
+    space = Space.split(team, 7)
+    K = petsc_matrix(space.local_part(L), space, space)
+    with pytest.raises(mf.InputError, match="B is not split over the ranks as K is"):
+        Steady(K, aslinearoperator(B))
+    with pytest.raises(mf.InputError, match="steps must be the same on every rank"):
+        TimeStepping(K, K, B, [1 + team.rank])
+    with pytest.raises(mf.InputError, match=r"Point 1, at \(9\), lies outside"):
+        mesh_sensors([0.5, 9], np.arange(7), [[team.rank, team.rank + 1]], like=K)
+    small("deblur")  # its imports would count as memory
+    alone = group_communicator(team, team.size)
+    return [peak_bytes(world, name) / peak_bytes(alone, name) for name in ("heat", "tomography", "deblur")]
+
+
+@pytest.mark.petsc
+def test_split_rows_refuse_misfits_and_share_the_memory():
+    assert np.max(on_ranks(3, refusals_and_memory)) < 0.45
