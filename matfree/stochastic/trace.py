@@ -121,5 +121,5 @@ def estimate_trace(
         return sum_diagonal(run, None, "The exact trace was asked for.")
     if budget >= space.size and (space.size <= _ALWAYS_EXACT or (spend and method == "auto")):
         return sum_diagonal(run, None, f"The diagonal takes only {space.size} products.")
-    capacity = min(int(memory / (8 * _VECTORS_A_PROBE * space.size)), space.size // 2, _LARGEST_SKETCH)
+    capacity = min(int(memory / (8 * _VECTORS_A_PROBE * space.size)), space.size * 7 // 8, _LARGEST_SKETCH)
     return sample_trace(run, method, capacity)

@@ -26,39 +26,72 @@ class Forms:
 
 
 @dataclass(frozen=True)
+class Samples:
+    """Leave-one-out samples of the trace."""
+
+    gram: np.ndarray  # the samples on the diagonal, and cross terms that tell their variance off it
+    changes: np.ndarray
+    captured: float = 0.0  # the part of their mean that is not sampled
+    level: float = 0.0  # the mean eigenvalue of what is missed
+    decay: float = 0.0  # the trace of what is missed falls like this power of the number of probes
+
+    @classmethod
+    def centred(cls, forms: Forms, identity: Forms, size: int) -> "Samples":
+        """The same forms of the identity, whose trace is known, take out a flat remainder."""
+        count = len(forms.captured)
+        remainder = float(np.trace(forms.missed)) / count
+        level = remainder * count / float(np.trace(identity.missed))
+        gram = forms.missed - level * identity.missed + np.diag(forms.captured + level * (size - identity.captured))
+        decay = count * _pair_mean(forms.missed**2) / remainder**2 if remainder**2 else 0.0
+        return cls(gram, forms.changes - level * identity.changes, float(forms.captured.mean()), level, decay)
+
+    def __neg__(self) -> "Samples":
+        return Samples(-self.gram, -self.changes, -self.captured, -self.level, self.decay)
+
+    def _covariance(self, other: "Samples") -> float:
+        return 2 * _pair_mean(self.gram * other.gram) / len(self.gram) + _pair_mean(self.changes * other.changes.T)
+
+    def blended(self, other: "Samples") -> "Samples":
+        """The mixture with the least variance. Where two estimators are about as good, it beats both."""
+        gap = Samples(other.gram - self.gram, other.changes - self.changes)
+        spread = gap._covariance(gap)
+        share = float(np.clip(-gap._covariance(self) / spread, 0, 1)) if spread > 0 else 0.0
+        return replace(self, gram=self.gram + share * gap.gram, changes=self.changes + share * gap.changes)
+
+    def averaged(self) -> "Deflated":
+        independent, count = Mean.of_gram(self.gram), len(self.gram)
+        variance = independent.deviation**2 + max(0.0, _pair_mean(self.changes * self.changes.T))
+        worth = count * independent.deviation**2 / variance if variance else count
+        # Dependent samples also tell less about their own spread.
+        freedom = min(independent.freedom, max(3.0, worth * (worth - 1) / 4))
+        mean = replace(independent, deviation=variance**0.5, freedom=freedom)
+        return Deflated(mean, worth, self.captured, self.level, self.decay)
+
+
+@dataclass(frozen=True)
 class Deflated:
-    """A leave-one-out estimate."""
+    """The mean of `Samples`. As many independent samples as `worth` would have the same error."""
 
     mean: Mean
-    captured: float  # the part of the value that is not sampled
-    level: float  # the mean eigenvalue of what is missed
-    worth: float  # as many independent samples would have the same error
-    decay: float  # the trace of what is missed falls like this power of the number of probes
+    worth: float
+    captured: float
+    level: float
+    decay: float
 
 
-def centred_mean(forms: Forms, identity: Forms, size: int) -> Deflated:
-    """Average the samples. The same forms of the identity, whose trace is known, take out a flat remainder."""
-    count = len(forms.captured)
-    remainder = float(np.trace(forms.missed)) / count
-    level = remainder * count / float(np.trace(identity.missed))
-    gram = forms.missed - level * identity.missed + np.diag(forms.captured + level * (size - identity.captured))
-    changes = forms.changes - level * identity.changes
-    independent = Mean.of_gram(gram)
-    covariance = max(0.0, _pair_mean(changes * changes.T))
-    variance = independent.deviation**2 + covariance
-    worth = count * independent.deviation**2 / variance if variance else count
-    # Dependent samples also tell less about their own spread.
-    freedom = min(independent.freedom, max(3.0, worth * (worth - 1) / 4))
-    mean = replace(independent, deviation=variance**0.5, freedom=freedom)
-    decay = count * _pair_mean(forms.missed**2) / remainder**2 if remainder**2 else 0.0
-    return Deflated(mean, float(forms.captured.mean()), level, worth, decay)
+def plain_forms(core: np.ndarray) -> Forms:
+    """Without any approximation: Hutchinson's samples, from XᵀAX."""
+    return Forms(np.zeros(len(core)), core, np.zeros_like(core))
 
 
-def nystrom_forms(core: np.ndarray, factor: np.ndarray, ridge: float) -> Forms:
-    """For the approximation Y (XᵀY + ridge)⁻¹ Yᵀ, where Y = A X, `core` is XᵀY, and YᵀY = factorᵀ factor."""
+def nystrom_forms(core: np.ndarray, factor: np.ndarray | None, ridge: float) -> Forms:
+    """For the approximation Y (XᵀY + ridge)⁻¹ Yᵀ, where Y = A X, `core` is XᵀY, and YᵀY = factorᵀ factor.
+
+    Without a factor, A is the identity.
+    """
     values, vectors = np.linalg.eigh(core)
     root = vectors / np.sqrt(values + ridge)
-    half = factor @ root
+    half = np.diag(np.sqrt(np.abs(values) / (values + ridge))) if factor is None else factor @ root
     inverse, lifted = root @ root.T, half @ root.T
     weights = lifted.T @ lifted
     pivots = np.diag(inverse)
@@ -87,20 +120,15 @@ class Projections:
         self._normals = left @ normals[:rank]
         self._along = self._normals.T @ probes
         self._kept = probes - self._normals * np.diag(self._along)
-        self._images, self._probes = images, probes
+        self._images, self._outside = images, probe_gram - probes.T @ probes
         self.identity = self.forms(probe_gram, probes, np.eye(rank))
-        self._leftover_gram = self._leftovers(probe_gram, probes, np.eye(rank))
-
-    def _leftovers(self, core: np.ndarray, mixed: np.ndarray, inner: np.ndarray) -> np.ndarray:
-        """The operator between what each projector leaves of its own probe."""
-        overlap = self._kept.T @ (mixed - inner @ self._kept / 2)
-        return core - overlap - overlap.T
 
     def forms(self, core: np.ndarray, mixed: np.ndarray, inner: np.ndarray) -> Forms:
         """For the symmetric S with ``core = XᵀSX``, ``mixed = QᵀSX`` and ``inner = QᵀSQ``."""
         cosines = self._cosines
         sines = np.maximum(1 - cosines**2, _PARALLEL)
-        leftovers = self._leftovers(core, mixed, inner)
+        overlap = self._kept.T @ (mixed - inner @ self._kept / 2)
+        leftovers = core - overlap - overlap.T  # S between what each projector leaves of its own probe
         coupling = self._normals.T @ (mixed - inner @ self._kept)
         between = self._normals.T @ inner @ self._normals
         own = np.diag(between)
@@ -115,13 +143,20 @@ class Projections:
         np.fill_diagonal(missed, np.diag(leftovers))
         return Forms(np.trace(inner) - own, missed, changes)
 
-    def escaped(self) -> np.ndarray:
-        """The Gram matrix of what escapes each projector from its own probe's image, less a flat remainder."""
+    def escaped(self) -> tuple[np.ndarray, float]:
+        """The Gram matrix of what escapes the projectors from their own probes' images, less a flat remainder.
+
+        Also the share of the squared norms that is left once that remainder is out.
+        """
         heights = np.einsum("ij,ij->j", self._normals, self._images)
-        mixed = heights[:, None] * (self._normals.T @ (self._probes - self._kept))
-        level = np.trace(mixed) / np.trace(self._leftover_gram)
-        own = np.outer(heights, heights) * (self._normals.T @ self._normals)
-        return own - level * (mixed + mixed.T) + level**2 * self._leftover_gram
+        level = heights @ np.diag(self._along) / np.trace(self.identity.missed)
+        along = np.diag(heights) - level * self._along
+        own, cosines = np.diag(along), self._cosines
+        inside = own[:, None] * along + along.T * own - cosines * (np.outer(own, own) + along * along.T)
+        inside /= np.maximum(1 - cosines**2, _PARALLEL)
+        np.fill_diagonal(inside, own**2)
+        gram = inside + level**2 * self._outside
+        return gram, float(np.trace(gram) / (heights @ heights)) if heights @ heights else 1.0
 
 
 def spread_of(gram: np.ndarray) -> tuple[float, float]:

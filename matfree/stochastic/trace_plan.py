@@ -11,6 +11,7 @@ from matfree.stochastic.trace_sketch import CHUNK, Findings, Sketch, require_sem
 
 SMALLEST_SKETCH = 4
 _WORTH_DEFLATING = 0.7  # deflation must be able to bring the variance below this share
+_STEP = 30  # steepness times tail length per probe: below 10 for power laws, above 50 just past a step
 
 _FLAT = "Deflation would remove little of the variance, so all products went to sampling."
 _NYSTROM = "The probes saw a definite operator, so each one both samples and deflates (Nyström)."
@@ -22,7 +23,7 @@ def sample_trace(run: Run, method: str, capacity: int) -> Estimate:
     """Estimate the trace from random probes, of which at most `capacity` are kept."""
     space = run.operator.domain
     deflating = method != "hutchinson" and capacity >= SMALLEST_SKETCH
-    count = min(BATCH, capacity, max(SMALLEST_SKETCH, run.left // 2), run.left) if deflating else _batch(run)
+    count = min(BATCH, capacity, max(SMALLEST_SKETCH, run.left / 2), run.left) if deflating else _batch(run)
     probes = run.draw(int(count if run.left >= count + FEWEST_PROBES else run.left))
     images = run.apply(probes)
     core, probe_gram, image_gram = space.gram(probes, images), space.gram(probes, probes), space.gram(images, images)
@@ -46,7 +47,7 @@ def sample_trace(run: Run, method: str, capacity: int) -> Estimate:
         if _least_left(energy, rank, reach) >= _WORTH_DEFLATING * min(energy, pool.count * plain.deviation**2 / 2):
             return _hutchinson(run, pool, _FLAT)
     sketch = Sketch(space, run.accuracy)
-    sketch.add(probes, images)
+    sketch.add(np.hstack([probes, images]))
     del probes, images
     run.history.clear()
     return _deflate(run, sketch, method, capacity)
@@ -56,7 +57,7 @@ def _deflate(run: Run, sketch: Sketch, method: str, capacity: int) -> Estimate:
     size = sketch.space.size
     projected: Deflated | None = None
     while True:
-        count, found, pool = sketch.probes.count, sketch.findings(), Pool()
+        count, found, pool = sketch.count, sketch.findings(), Pool()
         pool.add(sketch.core, sketch.probe_gram)
         projected = found.projected or projected
         choices = [(item, why) for item, why in [(found.nystrom, _NYSTROM), (projected, _PROJECTED)] if item]
@@ -81,7 +82,8 @@ def _deflate(run: Run, sketch: Sketch, method: str, capacity: int) -> Estimate:
             return sum_diagonal(run, None, _TOO_DEAR)
         reach = min(capacity, count + min(run.left, run.needed(count))) - count
         exhausted = _least_left(found.escaped, found.escaped_rank, reach) >= _WORTH_DEFLATING * found.escaped
-        if count >= capacity or (method != "lowrank" and exhausted and min(needed, run.left) > 4 * count):
+        long_way = count >= 2 * BATCH and min(needed, run.left) > 8 * count
+        if count >= capacity or (method != "lowrank" and exhausted and long_way):
             return _freeze(run, sketch, found, pool, method, reason)
 
         # Projecting costs one more product a direction. Decide when it could finish, or when the budget forces it.
@@ -93,8 +95,7 @@ def _deflate(run: Run, sketch: Sketch, method: str, capacity: int) -> Estimate:
         if run.left - sketch.unpaid >= 2:
             step = min(step, int(min(run.left, 4 * capacity + sketch.unpaid) - sketch.unpaid) // 2)
         for stop in range(int(min(step, run.left, capacity - count)), 0, -CHUNK):
-            probes = run.draw(min(stop, CHUNK))
-            sketch.add(probes, run.apply(probes))
+            sketch.add(run.pairs(min(stop, CHUNK)))
 
 
 def _least_left(energy: float, rank: float, directions: float) -> float:
@@ -104,14 +105,18 @@ def _least_left(energy: float, rank: float, directions: float) -> float:
 
 def _projecting_pays(run: Run, sketch: Sketch, found: Findings, pool: Pool, capacity: int) -> bool:
     """Whether applying the operator to the basis promises a smaller variance than as many further probes."""
-    count = sketch.probes.count
+    count = sketch.count
     rival = pool.mean.deviation**2 * count / (count + sketch.unpaid)
-    # The basis is known to miss `escaped` on one side. Projecting on both sides takes a like share again.
-    share = max(found.escaped / max(count * pool.mean.deviation**2 / 2, found.escaped, 1e-300), 0.3)
-    if found.nystrom:
-        growth = min(count + sketch.unpaid, capacity) / count
-        rival = min(rival, found.nystrom.mean.deviation**2 * growth ** -(1 + 2 * found.nystrom.decay))
-    return 2 * share * found.escaped / count * (1 + count / found.escaped_rank) < rival
+    promised = 2 * found.escaped / count
+    if found.nystrom and promised:
+        decay, growth = found.nystrom.decay, min(count + sketch.unpaid, capacity) / count
+        rival = min(rival, found.nystrom.mean.deviation**2 * growth ** -(1 + 2 * decay))
+        # Where few directions escape, the projected samples are dependent, at up to twice the variance.
+        promised *= 1 + found.uneven * min(1, found.uneven * count / found.escaped_rank)
+        # A steep fall above a long tail is a step. What escapes then leaks from above it, and projection removes that.
+        tail = (found.nystrom.level * (sketch.space.size - count)) ** 2 * found.uneven / found.escaped
+        promised /= 1 + (decay * tail / count / _STEP) ** 2
+    return promised < rival
 
 
 def _freeze(run: Run, sketch: Sketch, found: Findings, pool: Pool, method: str, reason: str) -> Estimate:
@@ -127,9 +132,9 @@ def _freeze(run: Run, sketch: Sketch, found: Findings, pool: Pool, method: str, 
     sketch.complete(run.apply)
     start = sketch.findings().projected
     assert start is not None
-    reason = f"{sketch.basis.count} directions were projected out, and the rest was sampled."
-    space, basis, rest = sketch.space, sketch.basis, Pool()
-    offset = float(np.trace(sketch.inner)) + start.level * (space.size - basis.count)
+    reason = f"{sketch.rank} directions were projected out, and the rest was sampled."
+    space, rest = sketch.space, Pool()
+    offset = float(np.trace(sketch.inner)) + start.level * (space.size - sketch.rank)
     mean = start.mean
     while True:
         run.record("deflated", mean.value, mean.interval())
@@ -137,8 +142,7 @@ def _freeze(run: Run, sketch: Sketch, found: Findings, pool: Pool, method: str, 
             return run.result(reason)
         if run.can_be_exact and run.needed(start.worth + rest.count) > space.size:
             return sum_diagonal(run, None, _TOO_DEAR)
-        probes = run.draw(_batch(run))
-        core, probe_gram = _grams(run, probes - basis.combine(basis.gram(probes)))
+        core, probe_gram = _grams(run, sketch.outside(run.draw(_batch(run))))
         rest.add(core - start.level * probe_gram, probe_gram)
         weights = np.array([start.worth, rest.count]) / (start.worth + rest.count)
         mean = weighted_sum([start.mean, rest.mean.shifted(offset)], weights)

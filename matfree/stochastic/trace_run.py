@@ -43,11 +43,24 @@ class Run:
         return self.budget - self.spent
 
     def apply(self, block: Block) -> Block:
-        starts = range(0, block.shape[1], self.block_size)
-        images = [self.operator.apply(block[:, start : start + self.block_size]) for start in starts]
+        if block.shape[1] > self.block_size:
+            images = np.empty_like(block)
+            for start in range(0, block.shape[1], self.block_size):
+                images[:, start : start + self.block_size] = self.apply(block[:, start : start + self.block_size])
+            return images
+        images = self.operator.apply(block)
         self.spent += block.shape[1]
         self.accuracy = self.accuracy or self.operator.accuracy  # a black box shows its precision once applied
-        return images[0] if len(images) == 1 else np.hstack(images)
+        return images
+
+    def pairs(self, count: int) -> Block:
+        """New probes followed by their images, with each column contiguous."""
+        pairs = np.empty((2, count, self.operator.domain.local_size))
+        for start in range(0, count, self.block_size):
+            probes = self.draw(min(self.block_size, count - start))
+            pairs[0, start : start + self.block_size] = probes.T
+            pairs[1, start : start + self.block_size] = self.apply(probes).T
+        return pairs.reshape(2 * count, pairs.shape[2]).T
 
     def draw(self, count: int) -> Block:
         self.drawn += count
@@ -106,7 +119,7 @@ class Run:
         converged = self.tolerance.met(last.value, last.interval)
         if not converged and self._at_rounding:
             reason += " The tolerance is below the rounding error of the products; for a trace near zero, set atol."
-        elif not converged:
+        elif not converged and self.left < FEWEST_PROBES:
             reason += f" The budget of {self.budget:.0f} products ran out."
         cost = Cost(forward=self.spent)
         return Estimate(last.value, last.interval, converged, self.method, cost, reason, tuple(self.history))
@@ -114,7 +127,7 @@ class Run:
 
 def sum_diagonal(run: Run, diagonal: Block | None, reason: str) -> Estimate:
     """Add up the diagonal; if it is not given, find it with one product for each unit vector."""
-    space = run.operator.domain
+    space, energy = run.operator.domain, 0.0
     if diagonal is None:
         logger.info("summing the diagonal, at %d products. %s", space.size, reason)
         diagonal = space.zeros(1)
@@ -122,10 +135,12 @@ def sum_diagonal(run: Run, diagonal: Block | None, reason: str) -> Estimate:
             columns = range(start, min(start + run.block_size, space.size))
             mine = np.arange(max(start, space.rows.start), min(columns.stop, space.rows.stop))
             local = mine - space.rows.start
-            diagonal[local, 0] = run.apply(space.units(columns))[local, mine - start]
+            images = run.apply(space.units(columns))
+            diagonal[local, 0] = images[local, mine - start]
+            energy += float(np.einsum("ij,ij", images, images))
     space.require_finite(diagonal, "The operator's diagonal")
-    value, magnitude = map(float, space.team.sum([math.fsum(diagonal[:, 0]), np.abs(diagonal).sum()]))
-    run.accuracy, run.norm = run.operator.accuracy, (magnitude - abs(value)) / _ROUNDINGS
+    value, magnitude, energy = map(float, space.team.sum([math.fsum(diagonal[:, 0]), np.abs(diagonal).sum(), energy]))
+    run.accuracy, run.norm = run.operator.accuracy, magnitude - abs(value) + energy**0.5
     run.record("exact", value, (value, value))
     return run.result(reason)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from matfree.linalg.orthogonal import new_directions
 from matfree.operators.checks import MISMATCH_LIMIT
 from matfree.parallel.columns import Columns
 from matfree.parallel.space import Block, Space
-from matfree.stochastic.trace_forms import Deflated, Projections, centred_mean, nystrom_forms, spread_of
+from matfree.stochastic.trace_forms import Deflated, Projections, Samples, nystrom_forms, plain_forms, spread_of
 
 CHUNK = 32  # columns that are orthogonalized together
+_HEALTHY_GRAM = 1e-11  # above this eigenvalue ratio, a Gram matrix's rounding is far below the sampling error
 
 
 @dataclass(frozen=True)
@@ -23,78 +25,128 @@ class Findings:
     projected: Deflated | None
     escaped: float  # the squared Frobenius norm of what the basis misses
     escaped_rank: float  # how many directions share it
+    uneven: float  # its share of what is missed before a flat remainder is taken out
 
 
 class Sketch:
-    """Probes X, an orthonormal basis Q of A X, and as much of A Q as was asked for. Every method is collective."""
+    """Probes X, an orthonormal basis Q of A X, and as much of A Q as was asked for. Every method is collective.
+
+    Q is a stored block times a small matrix. While the images are far from dependent, they are that block, and
+    Gram matrices are all the dense work. After that, the block is Q itself.
+    """
 
     def __init__(self, space: Space, accuracy: float) -> None:
         self.space, self._accuracy, self._floor = space, accuracy, 0.0
-        self.probes, self.basis, self._second = Columns(space), Columns(space), Columns(space)
+        self._probe_columns, self._stored, self._second = Columns(space), Columns(space), Columns(space)
         empty = np.zeros((0, 0))
-        self.probe_gram = empty  # XᵀX
-        self._images, self._probes = empty, empty  # QᵀAX and QᵀX
-        self.inner, self._back = empty, empty  # QᵀAQ and (AQ)ᵀX, as of the last `complete`
-        self._samples = np.zeros(0)
+        self.probe_gram, self.core = empty, empty  # XᵀX and XᵀAX
+        self._image_gram: np.ndarray | None = empty  # (AX)ᵀAX, while the images are what is stored
+        self._transform, self._images, self._probes = empty, empty, empty  # from the stored block to Q; QᵀAX; QᵀX
+        self._stored_second, self._back = empty, empty  # storedᵀAQ and (AQ)ᵀX, as of the last `complete`
+
+    @property
+    def count(self) -> int:
+        return self._probe_columns.count
+
+    @property
+    def rank(self) -> int:
+        return self._stored.count
 
     @property
     def unpaid(self) -> int:
         """The products that `complete` would take."""
-        return self.basis.count - self._second.count
+        return self.rank - self._second.count
 
-    @property
-    def core(self) -> np.ndarray:
-        """XᵀAX."""
-        core = self._probes.T @ self._images
-        np.fill_diagonal(core, self._samples)
-        return core
-
-    def add(self, probes: Block, images: Block) -> None:
-        self._samples = np.append(self._samples, self.space.dots(probes, images))
+    def add(self, pairs: Block) -> None:
+        """Take new probes, followed by their images."""
+        old = self.count
+        probes, images = np.hsplit(pairs, 2)
         self._floor = max(self._floor, 2 * self._accuracy * float(self.space.norms(images).max()))
-        directions, _ = new_directions(self.basis, images, self._floor)
-        old_directions = self.basis.gram(probes)
-        self.probes.append(probes)
-        self.basis.append(directions)
-        overlaps = self.probes.gram(probes)
-        self.probe_gram = _bordered(self.probe_gram, overlaps[: len(self.probe_gram)], overlaps.T)
-        self._probes = _bordered(self._probes, old_directions, self.probes.gram(directions).T)
-        self._images = np.hstack([np.pad(self._images, ((0, directions.shape[1]), (0, 0))), self.basis.gram(images)])
+        self._probe_columns.append(probes)
+        overlaps, core = np.hsplit(self._probe_columns.gram(pairs), 2)
+        self.probe_gram = _bordered(self.probe_gram, overlaps, overlaps[:old].T)
+        if self._image_gram is None:
+            old_directions = self._stored.gram(probes)
+            self._probes = np.hstack([self._probes, old_directions])
+            self.core = _bordered(self.core, core, old_directions.T @ self._images)
+            self._orthogonalize(images)
+            return
+        self._stored.append(images)
+        mixed, image_overlaps = np.hsplit(self._stored.gram(pairs), 2)
+        self.core = _bordered(self.core, core, mixed[:old].T)
+        self._image_gram = _bordered(self._image_gram, image_overlaps, image_overlaps[:old].T)
+        factors = self.space.team.once(_cholesky_and_inverse, self._image_gram, self._floor)
+        if factors is None:
+            self._store_the_basis()
+        else:
+            self._images, self._transform = factors
+            self._probes = (self.core @ self._transform).T
+
+    def _store_the_basis(self) -> None:
+        images, self._stored, self._image_gram = self._stored, Columns(self.space), None
+        self._images, self._probes = np.zeros((0, 0)), np.zeros((0, self.count))
+        for start in range(0, self.count, CHUNK):
+            self._orthogonalize(images.block(start, min(start + CHUNK, self.count)))
+        # The directions that were applied are not quite these.
+        self._second, self._stored_second, self._back = Columns(self.space), np.zeros((0, 0)), np.zeros((0, 0))
+
+    def _orthogonalize(self, images: Block) -> None:
+        directions, _ = new_directions(self._stored, images, self._floor)
+        self._stored.append(directions)
+        self._transform = np.eye(self.rank)
+        self._probes = np.vstack([self._probes, self._probe_columns.gram(directions).T])
+        self._images = np.hstack([np.pad(self._images, ((0, directions.shape[1]), (0, 0))), self._stored.gram(images)])
 
     def complete(self, apply: Callable[[Block], Block]) -> None:
         """Apply the operator to the basis."""
-        for start in range(self._second.count, self.basis.count, CHUNK):
-            self._second.append(apply(self.basis.block(start, min(start + CHUNK, self.basis.count))))
-        parts = [part for _, part in self._second.parts()]
-        self.inner = np.hstack([np.zeros((self.basis.count, 0)), *map(self.basis.gram, parts)])
-        self._back = np.hstack([np.zeros((self.probes.count, 0)), *map(self.probes.gram, parts)]).T
+        for start in range(self._second.count, self.rank, CHUNK):
+            stop = min(start + CHUNK, self.rank)
+            self._second.append(apply(self._stored.combine(self._transform[:stop, start:stop])))
+        self._stored_second = _extended_gram(self._stored_second, self._stored, self._second)
+        self._back = _extended_gram(self._back, self._second, self._probe_columns)
+
+    @property
+    def inner(self) -> np.ndarray:
+        """QᵀAQ, once the sketch is complete."""
+        return self._transform.T @ self._stored_second
+
+    def outside(self, block: Block) -> Block:
+        """The part of a block that is orthogonal to the basis."""
+        return block - self._stored.combine(self._transform @ (self._transform.T @ self._stored.gram(block)))
 
     def findings(self) -> Findings:
         return self.space.team.once(self._findings)
 
     def _findings(self) -> Findings:
-        projections = Projections(self._images, self._probes, self.probe_gram, self._floor)
-        projected = None
+        size, core = self.space.size, _symmetric(self.core)
+        plain = Samples.centred(plain_forms(core), plain_forms(self.probe_gram), size)
+        nystrom, asymmetry = self._nystrom()
+        one_pass = None
+        if nystrom:
+            plain = nystrom.blended(plain)
+            one_pass = plain.averaged()
+            # Its samples are formed as if the operator were exactly symmetric.
+            deviation = float(np.hypot(one_pass.mean.deviation, asymmetry / len(core)))
+            one_pass = replace(one_pass, mean=replace(one_pass.mean, deviation=deviation))
+        projections, projected = Projections(self._images, self._probes, self.probe_gram, self._floor), None
         if self._back.shape == self._images.shape:
-            forms = projections.forms(_symmetric(self.core), (self._images + self._back) / 2, _symmetric(self.inner))
-            projected = centred_mean(forms, projections.identity, self.space.size)
-        return Findings(self._nystrom(), projected, *spread_of(projections.escaped()))
+            forms = projections.forms(core, (self._images + self._back) / 2, _symmetric(self.inner))
+            projected = Samples.centred(forms, projections.identity, size).blended(plain).averaged()
+        escaped, uneven = projections.escaped()
+        return Findings(one_pass, projected, *spread_of(escaped), uneven)
 
-    def _nystrom(self) -> Deflated | None:
-        """It is unbiased for any symmetric operator, and stable while the probes see a definite one."""
-        sign = 1.0 if self._samples.sum() >= 0 else -1.0
-        core = sign * self.core
+    def _nystrom(self) -> tuple[Samples | None, float]:
+        """Samples that are unbiased for any symmetric operator, and stable while the probes see a definite one."""
+        negative = np.trace(self.core) < 0
+        core = -self.core if negative else self.core
         largest, asymmetry, negativity = _defects(core)
         if not max(asymmetry, negativity) < MISMATCH_LIMIT * largest:
-            return None
+            return None, asymmetry
         ridge = 2 * max(self._accuracy * largest, asymmetry, negativity)
         forms = nystrom_forms(_symmetric(core), self._images, ridge)
-        values, vectors = np.linalg.eigh(self.probe_gram)
-        identity = nystrom_forms(self.probe_gram, (vectors * np.sqrt(np.abs(values))).T, 1e-12 * values[-1])
-        found = centred_mean(forms, identity, self.space.size)
-        # The samples are formed as if the operator were exactly symmetric.
-        mean = replace(found.mean, deviation=float(np.hypot(found.mean.deviation, asymmetry / len(core))))
-        return replace(found, mean=mean.shifted(0.0, sign), captured=sign * found.captured, level=sign * found.level)
+        identity = nystrom_forms(self.probe_gram, None, self.space.size * 1e-12)
+        samples = Samples.centred(forms, identity, self.space.size)
+        return -samples if negative else samples, asymmetry
 
 
 def require_semidefinite(core: np.ndarray, scale: float) -> None:
@@ -116,5 +168,27 @@ def _symmetric(matrix: np.ndarray) -> np.ndarray:
     return (matrix + matrix.T) / 2
 
 
-def _bordered(matrix: np.ndarray, right: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return np.vstack([np.hstack([matrix, right]), below])
+def _cholesky_and_inverse(gram: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray] | None:
+    """The upper factor and its inverse, or None if the columns are too close to dependent."""
+    values = np.linalg.eigvalsh(gram)
+    if not values[0] > max(_HEALTHY_GRAM * values[-1], floor**2):
+        return None
+    upper = np.linalg.cholesky(gram).T
+    return upper, np.linalg.inv(upper)
+
+
+def _extended_gram(known: np.ndarray, left: Columns, right: Columns) -> np.ndarray:
+    """``leftᵀ right``, given its value before both grew. Collective."""
+    rows, columns = known.shape
+    local = np.zeros((left.count, right.count))
+    for start, stop, first in [(0, rows, columns), (rows, left.count, 0)]:
+        for (down, one), (across, other) in product(left.parts(start, stop), right.parts(first)):
+            local[start:, first:][down, across] = one.T @ other
+    gram = left.space.team.sum(local)
+    gram[:rows, :columns] = known
+    return gram
+
+
+def _bordered(matrix: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A square matrix with whole new columns, and new rows under its old ones."""
+    return np.hstack([np.vstack([matrix, rows]), columns])
