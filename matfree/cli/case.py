@@ -21,7 +21,7 @@ _PRIOR_FORMS = ("std", "covariance", "precision", "sqrt", "elliptic")
 def open_case(args: Namespace) -> Iterator["mf.Case"]:
     """`load_case`, with progress shown and the checkpoint kept while the block runs. Collective."""
     case = load_case(args)
-    with ExitStack() as stack:
+    with _naming_files(args), ExitStack() as stack:
         stack.enter_context(case.problem.observed(stack.enter_context(progress_line(args.quiet))))
         if getattr(args, "checkpoint", None):
             from matfree.io.checkpoint import checkpoint
@@ -30,33 +30,52 @@ def open_case(args: Namespace) -> Iterator["mf.Case"]:
         yield case
 
 
-def load_case(args: Namespace, **settings: Any) -> "mf.Case":
-    """The case that the options of `add_problem` describe, shared by every rank. Collective.
-
-    `settings` are further arguments of `InverseProblem`.
-    """
+def load_case(args: Namespace) -> "mf.Case":
+    """The case that the options of `add_problem` describe, shared by every rank. Collective."""
     _check_combination(args)
     group = group_of(args)
     files = Files(args, group)
-    settings |= {name: value for name in ("memory_limit", "block_size") if (value := getattr(args, name))}
+    settings = {name: value for name in ("memory_limit", "block_size") if (value := getattr(args, name))}
     case = build_model(args, group) if args.model else None
     forward = case.problem.forward if case else files.matrix(args.forward)
     rows, columns = case.problem.shape if case else _shape(forward)
     data = files.vector(args.data, rows, drop_missing=args.drop_missing) if args.data else None
-    settings |= _parts(args, files, rows, columns, data)
-    if case is None:
-        case = mf.Case(mf.InverseProblem(forward, comm=world(), **settings))
-    elif settings or case.problem.fields.team is not world():
-        case = replace(case, problem=case.problem.replace(comm=world(), **settings))
+    with _naming_files(args):
+        settings |= _parts(args, files, rows, columns, data)
+        if case is None:
+            case = mf.Case(mf.InverseProblem(forward, comm=world(), **settings))
+        elif settings or case.problem.fields.team is not world():
+            case = replace(case, problem=case.problem.replace(comm=world(), **settings))
     given: dict[str, Any] = {}
     if data is not None:
-        given["data"] = case.problem.data.native.local_part(data)
+        given["data"] = case.problem.data.native.local_part(np.ma.getdata(data))
     if args.truth:
         given["truth"] = case.problem.fields.native.local_part(files.vector(args.truth, columns))
     if args.sensors:
         sensors = mf.io.read_sensors(args.sensors, size=rows, decimal=files.decimal, comm=world())
         given |= {"sensors": sensors.labels, "sensor_coordinates": sensors.coordinates}
-    return replace(case, **given)
+    case = replace(case, **given)
+    if data is None or not np.ma.is_masked(data):
+        return case
+    if np.ma.getmaskarray(data).all():
+        raise InputError(f"{args.data}: every observation is missing.")
+    from matfree.cli.missing import without_missing
+
+    return without_missing(case, ~np.ma.getmaskarray(data), settings.get("noise_covariance"))
+
+
+@contextmanager
+def _naming_files(args: Namespace) -> Iterator[None]:
+    """The library speaks of "the mass matrix" and the like. Add which file that was."""
+    try:
+        yield
+    except InputError as error:
+        subject = str(error)[:40].lower()
+        for name in (*(f"prior_{form}" for form in _PRIOR_FORMS), "noise_covariance", "mass", "preconditioner"):
+            given = " ".join(np.atleast_1d(getattr(args, name) or ""))
+            if given and name.partition("_")[0] in subject and not any(word in str(error) for word in given.split()):
+                raise type(error)(f"--{name.replace('_', '-')} {given}: {error}") from None
+        raise
 
 
 class Files:
@@ -119,9 +138,9 @@ def _parts(args: Namespace, files: Files, rows: int, columns: int, data: Any) ->
         if (spec := getattr(args, name))
     }
     if args.noise_covariance:
-        parts |= {"noise_std": None, "noise_covariance": files.matrix(args.noise_covariance, rows, rows)}
+        parts |= {"noise_covariance": files.matrix(args.noise_covariance, rows, rows)}
     if args.noise_std:
-        parts |= {"noise_std": _noise_std(args, files, rows, data), "noise_covariance": None}
+        parts |= {"noise_std": _noise_std(args, files, rows, data)}
     mean = files.value(args.prior_mean, columns) if args.prior_mean else 0.0
     if args.prior_elliptic:
         stiffness, mass = (files.matrix(spec, columns, columns) for spec in args.prior_elliptic)

@@ -87,11 +87,9 @@ def _keywords(build: Callable[..., Any], args: Namespace) -> dict[str, Any]:
         keywords["size"] = args.size
     if args.backend and "backend" in signature.parameters:
         keywords["backend"] = args.backend
-    elif args.backend == "petsc" and args.model in MODELS:
-        raise InputError(f"The model {args.model} has no PETSc form. Leave out --backend petsc.")
     try:
         signature.bind(None, **keywords)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[1:]) or "none"
-        raise InputError(f"{args.model} cannot be called as build(comm, ...): {error}. Its options: {known}.") from None
+        raise InputError(f"{args.model}: build(comm, ...) {error}. Its options are: {known}.") from None
     return keywords

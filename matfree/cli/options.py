@@ -71,7 +71,7 @@ def add_problem(parser: ArgumentParser) -> None:
     add("--decimal", choices=("point", "comma"), help="the decimal mark, where a table could be read either way")
     add = parser.add_argument_group("resources").add_argument
     add("--memory-limit", type=_bytes, metavar="SIZE", help="for all ranks together, such as 8GB")
-    add("--block-size", type=whole(1), metavar="K", help="columns applied together (default: 8)")
+    add("--block-size", type=whole(4), metavar="K", help="columns applied together (default: 8)")
 
 
 def add_accuracy(parser: ArgumentParser, *, rtol: float = 1e-2, without: tuple[str, ...] = ()) -> None:
@@ -82,7 +82,7 @@ def add_accuracy(parser: ArgumentParser, *, rtol: float = 1e-2, without: tuple[s
         "atol": {"type": number, "default": 0.0, "metavar": "A", "help": "absolute tolerance (default: 0)"},
         "method": {"choices": METHODS, "default": "auto", "help": "(default: auto)"},
         "seed": {"type": whole(0), "default": 0, "metavar": "S", "help": "of the random probes (default: 0)"},
-        "max-solves": {"type": whole(0), "metavar": "N", "help": "stop after this many forward and adjoint solves"},
+        "max-solves": {"type": whole(2), "metavar": "N", "help": "stop after this many forward and adjoint solves"},
         "checkpoint": {"metavar": "FILE", "help": "resume from this file, and save to it now and then and on signals"},
     }
     for name, settings in declared.items():

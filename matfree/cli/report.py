@@ -36,8 +36,8 @@ class Report:
         What ``--output`` passes to `matfree.io.save_result`.
     plot, export
         Called on every rank with the path that ``--plot`` or ``--export`` gave. They replace any file there.
-    status
-        Another exit status than that which `converged` gives.
+    status, warning
+        Another exit status than that which `converged` gives, and the reason, for standard error.
     """
 
     text: str
@@ -50,6 +50,7 @@ class Report:
     plot: Callable[[str], object] | None = None
     export: Callable[[str], object] | None = None
     status: int | None = None
+    warning: str = ""
 
 
 def check_outputs(args: Namespace) -> None:
@@ -104,8 +105,9 @@ def show(report: Report, args: Namespace, write: Callable[[str], None]) -> int:
         elif not args.quiet:
             saved = [path for name in _OUTPUTS if (path := getattr(args, name, None))]
             write(report.text.rstrip() + "\n" + (f"Wrote {', '.join(saved)}\n" if saved else ""))
-        if not report.converged:
-            print("matfree: not converged: the result holds, but is less accurate than was asked", file=sys.stderr)
+        if report.warning or not report.converged:
+            warning = report.warning or "not converged: the result is less accurate than was asked."
+            print(f"matfree: {warning}", file=sys.stderr)
     return report.status if report.status is not None else 0 if report.converged else NOT_CONVERGED
 
 

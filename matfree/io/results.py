@@ -118,7 +118,7 @@ def save_result(
     team = team_of(comm) if problem is None else problem.fields.team
     layout = {"ranks": team.size, "groups": team.size}
     if problem is not None:
-        layout |= {"groups": problem.fields.grid.groups, "block_size": problem.block_size}
+        layout |= {"groups": problem.fields.grid.groups, "block_size": problem.workspace.setting.width}
     for name in [*(estimates or {}), *(fields or {}), *(arrays or {})]:
         if (
             not isinstance(name, str)
