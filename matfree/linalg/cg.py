@@ -6,11 +6,12 @@ import numpy as np
 
 from matfree.errors import ConvergenceError, InputError
 from matfree.linalg.orthogonal import orthonormal_range
-from matfree.operators.base import EPSILON, Function, Operator
+from matfree.operators.base import EPSILON, Operator
 from matfree.parallel.space import Block
 
 # Checks of the true residual that may fail to halve it before the solve counts as stalled.
 _PATIENCE = 3
+_INVERSE_RTOL = 1e-12
 
 
 class BlockCG:
@@ -100,16 +101,31 @@ def inverse_by_cg(operator: Operator, name: str, preconditioner: Operator | None
 
     It solves as far as rounding allows, and raises if that leaves fewer than about six digits.
     """
+    return _IterativeInverse(operator, name, preconditioner)
 
-    def solve(block: Block) -> Block:
-        target = max(1e-12, operator.accuracy)
-        result = block_cg(operator, block, rtol=target, preconditioner=preconditioner, name=name)
-        if result.residuals.max(initial=0.0) > max(1e-6, 1e3 * operator.accuracy):
+
+class _IterativeInverse(Operator):
+    def __init__(self, operator: Operator, name: str, preconditioner: Operator | None) -> None:
+        super().__init__(operator.domain, operator.domain)
+        self._operator, self._name, self._preconditioner = operator, name, preconditioner
+        self._worst_residual = _INVERSE_RTOL
+
+    def apply(self, block: Block) -> Block:
+        accuracy, name = self._operator.accuracy, self._name
+        target = max(_INVERSE_RTOL, accuracy)
+        result = block_cg(self._operator, block, rtol=target, preconditioner=self._preconditioner, name=name)
+        residual = float(result.residuals.max(initial=0.0))
+        if residual > max(1e-6, 1e3 * accuracy):
             raise ConvergenceError(
-                f"{name} could not be inverted: CG stalled at a relative residual of {result.residuals.max():.1e}. "
+                f"{name} could not be inverted: CG stalled at a relative residual of {residual:.1e}. "
                 "It is singular or very ill-conditioned; pass it as a matrix, or pass its inverse.",
                 result,
             )
+        self._worst_residual = max(self._worst_residual, residual)
         return result.block
 
-    return Function(operator.domain, operator.domain, solve, parts=(operator,))
+    apply_transpose = apply
+
+    @property
+    def accuracy(self) -> float:
+        return max(self._operator.accuracy, self._worst_residual)

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from matfree.errors import InputError
 from matfree.operators.base import Operator
-from matfree.operators.blackbox import BlackBox
+from matfree.operators.blackbox import black_box
 from matfree.operators.matrix import Matrix
 
 
@@ -29,7 +29,7 @@ def as_operator(candidate: Any, name: str) -> Operator:
     if scipy.sparse.issparse(candidate):
         return Matrix(candidate, name)
     if hasattr(candidate, "matvec") and hasattr(candidate, "shape"):
-        return BlackBox(candidate, name)
+        return black_box(candidate, name)
     if isinstance(candidate, np.ndarray | list | tuple) or hasattr(candidate, "__array__"):
         return Matrix(candidate, name)
     raise InputError(

@@ -12,6 +12,8 @@ from matfree.operators.base import Diagonal, Operator
 from matfree.operators.matrix import Matrix
 from matfree.parallel.space import Block
 
+_ROUNDING_ASYMMETRY = 1e-13
+
 
 def is_assembled(operator: Operator) -> bool:
     """Whether this is a `Matrix`, a `Diagonal` or a PETSc `Mat` that stores its entries."""
@@ -59,7 +61,12 @@ class Survey:
     is_diagonal: bool
     first_nonpositive: int | None  # the first row whose diagonal entry is not positive
     asymmetry: float  # of the worst row, relative to `scales`
+    dominant: bool  # each diagonal entry outweighs the rest of its row, which rules out negative eigenvalues
     mass_like: bool  # no smooth vector is nearly annulled, so multigrid has nothing to add to diagonal scaling
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.asymmetry <= _ROUNDING_ASYMMETRY
 
 
 def survey(operator: Operator, rows: Any, name: str) -> Survey:
@@ -70,7 +77,7 @@ def survey(operator: Operator, rows: Any, name: str) -> Survey:
     space.require_finite(sums, f"A row of {name[:1].lower()}{name[1:]}")
     if (empty := space.first_row(sums[:, 0] == 0)) is not None:
         raise InputError(f"{name} is singular: its row {empty} is zero.")
-    largest = magnitudes.max(axis=1) if space.local_size else sums
+    largest: Any = magnitudes.max(axis=1) if space.local_size else sums
     largest = (largest.toarray() if scipy.sparse.issparse(largest) else largest).reshape(sums.shape)
     diagonal = rows.diagonal(space.rows.start).reshape(sums.shape)
     first_nonpositive = space.first_row(diagonal[:, 0] <= 0)
@@ -79,12 +86,13 @@ def survey(operator: Operator, rows: Any, name: str) -> Survey:
     probes = space.random("normal", range(2), seed=0, stream="symmetry test") / np.sqrt(scales)
     gaps = np.abs(operator.apply(probes) - operator.apply_transpose(probes)) / np.sqrt(scales)
     signed_sums = np.asarray(rows.sum(axis=1)).reshape(sums.shape)
-    norm, coupled, asymmetry, stiff = team.max(
+    norm, coupled, asymmetry, weak, stiff = team.max(
         [
             (sums / largest).max(initial=1.0),
             (rows != 0).sum() > np.count_nonzero(diagonal),
             gaps.max(initial=0.0),
+            (sums > (2 + 1e-14) * diagonal).any(),
             (signed_sums < 0.05 * scales).any(),
         ]
     )
-    return Survey(np.array(scales), float(norm), not coupled, first_nonpositive, float(asymmetry), not stiff)
+    return Survey(np.array(scales), float(norm), not coupled, first_nonpositive, float(asymmetry), not weak, not stiff)

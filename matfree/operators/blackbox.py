@@ -10,6 +10,31 @@ from matfree.operators.arrays import require_real, rounding_of
 from matfree.operators.base import Operator
 from matfree.parallel.space import Block, Space
 
+_CUSTOM = "_CustomLinearOperator__"
+
+
+def black_box(operator: Any, name: str) -> Operator:
+    """Adapt a SciPy or PyLops operator.
+
+    SciPy's sums and products hand one array to several operators, and hold one's output while the next runs, so a
+    part that overwrites its input or reuses a buffer would spoil them. They are taken apart and put together again.
+    """
+    whole = BlackBox(operator, name)  # refuses a complex type, which any part or factor would give it
+    kind = type(operator).__name__ if type(operator).__module__ == LinearOperator.__module__ else None
+    if kind == "_SumLinearOperator":
+        return black_box(operator.args[0], name) + black_box(operator.args[1], name)
+    if kind == "_ProductLinearOperator":
+        return black_box(operator.args[0], name) @ black_box(operator.args[1], name)
+    if kind == "_ScaledLinearOperator":
+        if not np.isfinite(operator.args[1]):
+            raise InputError(f"{name} has the factor {operator.args[1]}.")
+        return float(operator.args[1]) * black_box(operator.args[0], name)
+    if kind in ("_TransposedLinearOperator", "_AdjointLinearOperator"):
+        return black_box(operator.args[0], name).T
+    if kind == "_CustomLinearOperator" and getattr(operator, f"{_CUSTOM}matvec_impl", True) is None:
+        return BlackBox(operator.H, name).T  # the .H of an operator without rmatvec
+    return whole
+
 
 class BlackBox(Operator):
     """An object with `shape`, `matvec` and perhaps `rmatvec`.
@@ -47,8 +72,12 @@ class BlackBox(Operator):
             result = self._checked(returned, (target.size, block.shape[1]), name).astype(float)
         else:
             result = np.empty((block.shape[1], target.size)).T
+            # SciPy's public method only reshapes, and hides a wrong length behind an error of NumPy's.
+            method = f"{prefix}vec"
+            inherited = getattr(type(self._operator), method, None) is getattr(LinearOperator, method)
+            product = getattr(self._operator, f"_{method}" if inherited else method)
             for column in range(block.shape[1]):
-                returned = getattr(self._operator, f"{prefix}vec")(block[:, column].copy())
+                returned = product(block[:, column].copy())
                 result[:, column] = self._checked(np.ravel(returned), (target.size,), name)
         target.require_finite(result, f"The output of {name[:1].lower()}{name[1:]}")
         return result
@@ -72,8 +101,8 @@ def _takes_blocks(operator: Any, prefix: str) -> bool:
         return False
     kind = type(operator)
     if kind.__name__ == "_CustomLinearOperator":
-        return getattr(operator, f"_CustomLinearOperator__{prefix}mat_impl", None) is not None
-    if kind.__module__ == LinearOperator.__module__:  # a sum, product, multiple or transpose, or a wrapped matrix
+        return getattr(operator, f"{_CUSTOM}{prefix}mat_impl", None) is not None
+    if kind.__module__ == LinearOperator.__module__:  # a power, or a wrapped matrix
         parts = [part for part in getattr(operator, "args", ()) if hasattr(part, "matvec")]
         return all(_takes_blocks(part, "mat") and _takes_blocks(part, "rmat") for part in parts)
     return getattr(kind, f"_{prefix}mat") is not getattr(LinearOperator, f"_{prefix}mat")

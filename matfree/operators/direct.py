@@ -18,24 +18,32 @@ from matfree.parallel.space import Block
 
 Solve = Callable[[Block], Block]
 
+_STRETCH = 2048
 
+
+@cache
 def cholmod() -> Any:
     """The CHOLMOD module of scikit-sparse 0.5 or later, or None."""
     module = import_module("sksparse.cholmod") if find_spec("sksparse") else None
     return module if hasattr(module, "CholeskyFactor") else None
 
 
-def cholesky(matrix: Any) -> Solve | None:
-    """Solves with a symmetric matrix, or None if it is not positive definite."""
+def cholesky(matrix: Any, *, semidefinite: bool = False) -> Solve | None:
+    """Solves with a symmetric matrix, or None if it is not positive definite.
+
+    To read SuperLU's pivots takes a copy of its factors, so that is skipped for a matrix known to be `semidefinite`.
+    """
     if not scipy.sparse.issparse(matrix):
         upper, failed = scipy.linalg.lapack.dpotrf(matrix)
         return None if failed else partial(scipy.linalg.cho_solve, (upper, False), check_finite=False)
     matrix = _compressed_columns(matrix)
     if cholmod():
         factor = _cholmod_numeric(cholmod().CholeskyFactor(matrix), matrix)
-        return None if factor is None else lambda block: factor.solve(block).reshape(block.shape)
+        return None if factor is None else partial(_cholmod_solve, factor)
     factor = _superlu_without_pivoting(matrix)
-    return None if _superlu_pivots(factor) is None else factor.solve
+    if factor is None or (not semidefinite and _superlu_pivots(factor) is None):
+        return None
+    return partial(_superlu_solve, factor)
 
 
 def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
@@ -47,15 +55,16 @@ def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
     factor = _superlu(matrix)
     if factor is None:
         return None
+    solve = partial(_superlu_solve, factor)
     if symmetric:
-        return factor.solve, factor.solve
+        return solve, solve
     # SuperLU's transposed solve goes column by column, at 1.7 times the cost. A second factorization soon pays.
     transposed = cache(lambda: _superlu(matrix.T))
 
     def solve_transposed(block: Block) -> Block:
-        return transposed().solve(block) if block.shape[1] > 1 and transposed() else factor.solve(block, "T")
+        return _superlu_solve(transposed(), block) if block.shape[1] > 1 and transposed() else factor.solve(block, "T")
 
-    return factor.solve, solve_transposed
+    return solve, solve_transposed
 
 
 def pivots_along(pair: Any, steps: Sequence[float]) -> Iterator[np.ndarray | None]:
@@ -70,6 +79,16 @@ def pivots_along(pair: Any, steps: Sequence[float]) -> Iterator[np.ndarray | Non
             yield _cholmod_pivots(_cholmod_numeric(analysis.copy(), matrix))
         else:
             yield _superlu_pivots(_superlu_without_pivoting(matrix))
+
+
+def _column_major(block: Block) -> Block:
+    """Both solvers want Fortran order. Copying in stretches that stay in cache takes half of NumPy's time."""
+    if block.flags.f_contiguous:
+        return block
+    result = np.empty(block.shape, order="F")
+    for start in range(0, len(block), _STRETCH):
+        result[start : start + _STRETCH] = block[start : start + _STRETCH]
+    return result
 
 
 def _compressed_columns(matrix: Any) -> Any:
@@ -87,7 +106,7 @@ def _silent_cholmod() -> Iterator[None]:
     printer = library.SuiteSparse_config_printf_func_get()
     library.SuiteSparse_config_printf_func_set(None)
     try:
-        with warnings.catch_warnings(action="ignore", category=cholmod().CholmodWarning):  # we judge the condition
+        with warnings.catch_warnings(action="ignore", category=cholmod().CholmodWarning):
             yield
     finally:
         library.SuiteSparse_config_printf_func_set(ctypes.c_void_p(printer))
@@ -100,6 +119,12 @@ def _cholmod_numeric(factor: Any, matrix: Any) -> Any:
     except cholmod().CholmodNotPositiveDefiniteError:
         return None
     return factor
+
+
+def _cholmod_solve(factor: Any, block: Block) -> Block:
+    # It warns of any wide range of pivots, which a mere scaling of rows and columns gives too.
+    with warnings.catch_warnings(action="ignore", category=cholmod().CholmodWarning):
+        return factor.solve(_column_major(block)).reshape(block.shape)
 
 
 def _cholmod_pivots(factor: Any) -> np.ndarray | None:
@@ -127,8 +152,15 @@ def _splu(matrix: Any, **options: Any) -> Any:
         return None
 
 
+def _superlu_solve(factor: Any, block: Block) -> Block:
+    return factor.solve(_column_major(block))
+
+
 def _superlu_pivots(factor: Any) -> np.ndarray | None:
     if factor is None or (factor.perm_r != factor.perm_c).any():
         return None
     pivots = factor.U.diagonal()
+    for triangle in (factor.L, factor.U):  # copies, which the factor would keep for good
+        triangle.resize(0, 0)
+        triangle.prune()
     return pivots if (pivots > 0).all() else None

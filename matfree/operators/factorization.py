@@ -17,7 +17,6 @@ from matfree.parallel.space import Block, Space
 
 __all__ = ["combine", "factorize", "is_assembled", "log_determinants"]
 
-_ROUNDING_ASYMMETRY = 1e-13
 _TOLERATED_ASYMMETRY = 1e-5  # a symmetric matrix that was computed in single precision, or printed with six digits
 _LARGEST_CONDITION = 1e15
 _LARGEST_ERROR = 1e-3
@@ -76,7 +75,7 @@ def factorize(
     if facts.is_diagonal:
         return Diagonal(operator.domain, 1 / rows.diagonal(operator.domain.rows.start)[:, None])
     attempt = _choose_solver(operator, rows, name, facts, options_prefix or "matfree_")
-    hopeful = positive_definite is None and facts.asymmetry <= _ROUNDING_ASYMMETRY and facts.first_nonpositive is None
+    hopeful = positive_definite is None and facts.is_symmetric and facts.first_nonpositive is None
     if positive_definite or hopeful:
         try:
             if inverse := attempt(rows, True):
@@ -134,7 +133,7 @@ def _choose_solver(
 
 
 def _invert_whole(space: Space, matrix: Any, name: str, facts: Survey, definite: bool) -> Inverse | None:
-    if definite and facts.asymmetry > _ROUNDING_ASYMMETRY:
+    if definite and not facts.is_symmetric:
         matrix = (matrix + matrix.T) / 2
     if not scipy.sparse.issparse(matrix):
         require_memory(2 * matrix.nbytes, f"Factoring {name[:1].lower()}{name[1:]}", "Pass it as a sparse matrix.")
@@ -143,9 +142,9 @@ def _invert_whole(space: Space, matrix: Any, name: str, facts: Survey, definite:
         backward = forward if definite else iterative.krylov(matrix.T, name, facts, symmetric=False)
         return Inverse(Function(space, space, forward, backward), "cg" if definite else "gmres", exact=False)
     if definite:
-        solve = direct.cholesky(matrix)
+        solve = direct.cholesky(matrix, semidefinite=facts.dominant)
         return None if solve is None else Inverse(Function(space, space, solve), "cholesky")
-    solves = direct.lu(matrix, symmetric=facts.asymmetry <= _ROUNDING_ASYMMETRY)
+    solves = direct.lu(matrix, symmetric=facts.is_symmetric)
     return None if solves is None else Inverse(Function(space, space, *solves), "lu")
 
 
@@ -166,14 +165,16 @@ def _tested(inverse: Inverse, operator: Operator, name: str, facts: Survey) -> I
         if not size(solution) * facts.norm < _LARGEST_CONDITION:
             raise _singular(name)
     if not inverse.exact:
-        smooth = size(inverse.apply(rhs - operator.apply(solution))) / size(solution)
-        rough = size(inverse.apply(operator.apply(start)) - start) / size(start)
-        if not max(smooth, rough) <= _LARGEST_ERROR:
+        errors = [
+            size(inverse.apply(rhs - operator.apply(solution))) / size(solution),  # on a smooth solution
+            size(inverse.apply_transpose(operator.apply_transpose(start)) - start) / size(start),  # on a rough one
+        ]
+        if not np.max(errors) <= _LARGEST_ERROR:
             raise ConvergenceError(
-                f"{name} could not be inverted: a test solve by {inverse.method} is wrong by {max(smooth, rough):.0e}. "
+                f"{name} could not be inverted: a test solve by {inverse.method} is wrong by {np.max(errors):.0e}. "
                 "The matrix is singular or very ill-conditioned, or the solver's options are too loose."
             )
-        inverse.error = max(10 * smooth, 10 * rough, iterative.TOLERANCE)  # other right-hand sides may fare worse
+        inverse.error = 10 * max(*errors, iterative.TOLERANCE)  # other right-hand sides may fare worse
     return inverse
 
 

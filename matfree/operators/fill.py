@@ -8,16 +8,16 @@ import numpy as np
 from matfree.parallel.machine import ranks_on_this_machine, team_bytes
 from matfree.parallel.space import Space
 
-# Entries of one triangular factor that are worth computing: about 65³ grid points for CHOLMOD and MUMPS, and 40³
+# Entries of one triangular factor that are worth computing: about 70³ grid points for CHOLMOD and MUMPS, and 45³
 # for SuperLU, which has no nested dissection.
 SUPERNODAL_ENTRIES = 1.5e8
 SUPERLU_ENTRIES = 2.5e7
 # Plane meshes stay below this at any size, and there a triangular solve always beats multigrid.
 _ENTRIES_PER_ROW = 150
 _BYTES_PER_ENTRY = 24  # a value and an index, in two triangles
-_LEVELS = 48
+_LEVELS = 16
 _WIDEST_LEVEL = 100_000
-_STARTS = (0.27, 0.5137, 0.731)
+_STARTS = [(0.5 + index * (math.sqrt(5) - 1) / 2) % 1 for index in range(1, 7)]  # some of them miss the boundary
 
 
 def factors_fit(space: Space, rows: Any, worthwhile: float) -> bool:

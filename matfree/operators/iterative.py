@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import cg, gmres
+from scipy.sparse.linalg import LinearOperator, cg, gmres
 
 from matfree.errors import ConvergenceError
 from matfree.operators.assembled import Survey
@@ -41,12 +41,20 @@ def krylov(matrix: Any, name: str, facts: Survey, *, symmetric: bool) -> Solve:
         _log.warning("%s is too large to factor. Solves with it would be faster after: pip install pyamg", name)
     limits = {"maxiter": MAX_ITERATIONS} if symmetric else {"maxiter": MAX_ITERATIONS // _RESTART, "restart": _RESTART}
 
+    def curved(direction: np.ndarray) -> np.ndarray:
+        image = scaled @ direction
+        if direction @ image < 0:  # SciPy's CG would carry on
+            raise ConvergenceError(f"{name} is not positive definite: CG found it indefinite or singular.")
+        return image
+
+    system = LinearOperator(scaled.shape, curved, dtype=float) if symmetric else scaled
+
     def solve(block: Block) -> Block:
         result = np.empty(block.shape, order="F")
         for column in range(block.shape[1]):
             with np.errstate(all="ignore"):
                 solution, failed = (cg if symmetric else gmres)(
-                    scaled, weights * block[:, column], rtol=TOLERANCE, M=multigrid, **limits
+                    system, weights * block[:, column], rtol=TOLERANCE, M=multigrid, **limits
                 )
             if failed:
                 raise ConvergenceError(

@@ -16,9 +16,10 @@ from matfree.parallel.space import Block, Space
 
 PETSc: Any = _PETSc  # its stubs differ from one build to the next
 
-_UNSUPPORTED = 56  # PETSC_ERR_SUP
+_UNSUPPORTED = (56, 83)  # PETSC_ERR_SUP, and what a Python shell gives for a method that it lacks
+_WRONG_STATE = 73
 _AIJ = ("seqaij", "mpiaij")
-_BLOCK_TYPES = (*_AIJ, "seqdense", "mpidense")
+_DENSE = ("seqdense", "mpidense")
 
 
 class PetscMatrix(Operator):
@@ -51,21 +52,24 @@ class PetscMatrix(Operator):
         self._state = mat.stateGet()
 
     def apply(self, block: Block) -> Block:
-        return self._product(block, self.domain, self.codomain, self.mat.mult, self.mat.matMult)
+        of_block = self.mat.matMult if self._has_block_hooks() or self.mat.getType() in _AIJ + _DENSE else None
+        return self._product(block, self.domain, self.codomain, self.mat.mult, of_block)
 
     def apply_transpose(self, block: Block) -> Block:
+        # For sparse types, PETSc's transposed block product is slower than a loop over the columns.
+        of_block = self.mat.transposeMatMult if self._has_block_hooks() or self.mat.getType() in _DENSE else None
         try:
-            return self._product(block, self.codomain, self.domain, self.mat.multTranspose, self.mat.transposeMatMult)
+            return self._product(block, self.codomain, self.domain, self.mat.multTranspose, of_block)
         except PETSc.Error as error:
-            if error.ierr != _UNSUPPORTED:
+            if error.ierr not in _UNSUPPORTED:
                 raise
             raise AdjointError(
                 f"{self.name} has no adjoint. Give it a multTranspose that applies its transpose."
             ) from error
 
-    def _product(self, block: Block, source: Space, target: Space, of_vector: Callable, of_block: Callable) -> Block:
+    def _product(self, block: Block, source: Space, target: Space, of_vector: Callable, of_block: Any) -> Block:
         self.require_unchanged()
-        if block.shape[1] > 1 and self._takes_blocks():
+        if block.shape[1] > 1 and of_block:
             with guarded(self.team), ExitStack() as stack:
                 given = owned(stack, self.dense(source, np.array(block, dtype=float, order="F")))
                 result = np.array(owned(stack, of_block(given)).getDenseArray(readonly=True))
@@ -74,13 +78,11 @@ class PetscMatrix(Operator):
         target.require_finite(result, f"The output of {self.name[:1].lower()}{self.name[1:]}")
         return result
 
-    def _takes_blocks(self) -> bool:
-        if self.mat.getType() == "python":
-            return hasattr(self.mat.getPythonContext(), "productNumeric")
-        return self.mat.getType() in _BLOCK_TYPES
+    def _has_block_hooks(self) -> bool:
+        return self.mat.getType() == "python" and hasattr(self.mat.getPythonContext(), "productNumeric")
 
     def by_columns(self, function: Callable[[Any, Any], None], block: Block, source: Space, target: Space) -> Block:
-        """Call ``function(x, y)`` on each column, in vectors of our own that it may spoil. Collective."""
+        """Call ``function(x, y)`` on each column, in vectors of our own, which it may spoil. Collective."""
         result = np.empty((target.local_size, block.shape[1]), order="F")
         with guarded(self.team), ExitStack() as stack:
             given, image = (owned(stack, self._vector(space)) for space in (source, target))
@@ -108,7 +110,7 @@ class PetscMatrix(Operator):
                 self.mat.getDiagonal(values)
                 return np.array(values.getArray(readonly=True))[:, None]
         except PETSc.Error as error:
-            if error.ierr != _UNSUPPORTED:
+            if error.ierr not in _UNSUPPORTED:
                 raise
             return None
 
@@ -172,6 +174,9 @@ def guarded(team: Team) -> Iterator[None]:
             cause: BaseException = error
             while isinstance(cause, PETSc.Error) and cause.__cause__ is not None:
                 cause = cause.__cause__
-            if isinstance(cause, PETSc.Error):
-                raise
+            if getattr(cause, "ierr", None) == _WRONG_STATE and "locked" in str(cause):
+                raise InputError(
+                    "A shell Mat tried to write to its input vector, which PETSc locks. Read it with "
+                    "x.getArray(readonly=True), or work on x.copy()."
+                ) from cause
             raise cause from cause.__cause__

@@ -45,7 +45,10 @@ class PetscInverse(Operator):
         super().__init__(operator.domain, operator.domain)
         self._operator, self._name, self._prefix, self._definite = operator, name, prefix, definite
         mat = operator.with_rows(rows)  # our own, to flag as definite, and safe from the caller's later edits
-        with guarded(operator.team):
+        with guarded(operator.team), ExitStack() as stack:
+            if definite and not facts.is_symmetric:
+                mat.axpy(1.0, owned(stack, mat.transpose(PETSc.Mat())))
+                mat.scale(0.5)
             if definite:
                 mat.setOption(PETSc.Mat.Option.SPD, True)
             self._ksp = ksp = PETSc.KSP().create(mat.getComm())

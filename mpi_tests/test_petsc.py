@@ -1,0 +1,119 @@
+"""PETSc matrices whose rows are split over ranks, some of which own nothing."""
+
+import resource
+
+import numpy as np
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose
+
+import matfree as mf
+from matfree.operators import factorization
+from matfree.operators.adapt import as_operator
+from matfree.operators.base import Diagonal
+from matfree.operators.dealing import deal
+from matfree.operators.factorization import combine, factorize, log_determinants
+from matfree.operators.fill import factor_entries
+from matfree.operators.layout import Layout
+from matfree.parallel.collectives import group_communicator, team_of
+from matfree.parallel.space import Space
+from mpi_tests.launch import on_ranks
+from tests.operators.kinds import PETSC_KINDS, ForwardOnly, assembled, check_contract, example, laplacian, shell
+
+pytestmark = pytest.mark.petsc
+
+
+def dealt(operator, comm):
+    return deal(operator, *(Layout(team_of(comm), space).space for space in (operator.domain, operator.codomain)))
+
+
+def check_products(comm, group):
+    for matrix in (example(11, 7), example(1, 3)):
+        for make in PETSC_KINDS.values():
+            check_contract(dealt(as_operator(make(matrix, group), "F"), comm), matrix)
+    operator = dealt(as_operator(shell(example(3, 3), group, ForwardOnly), "F"), comm)
+    with pytest.raises(mf.AdjointError):
+        operator.apply_transpose(operator.codomain.zeros(1))
+    operator = dealt(as_operator(assembled(np.diag([1, 1, np.inf]), group), "F"), comm)
+    with pytest.raises(mf.InputError, match="index 2"):
+        operator.apply(operator.domain.zeros(2))
+
+
+def check_solves(comm, group, direct):
+    def make(matrix):
+        return as_operator(assembled(matrix, group), "A")
+
+    for stiffness in (laplacian(7).toarray(), laplacian(2, 1).toarray()):
+        for matrix in (stiffness, stiffness + 0.3 * np.eye(len(stiffness), k=1)):
+            inverse = factorize(make(matrix), "A")
+            assert (inverse.accuracy < 1e-15) == direct
+            check_contract(dealt(inverse, comm), np.linalg.inv(matrix), max(inverse.accuracy, 1e-12))
+    invalid = {
+        "singular": laplacian(7, neumann=True) / 3,
+        "indefinite": laplacian(7) - 0.5 * np.eye(49),
+        "not symmetric": laplacian(7) + np.eye(49, k=48),
+    }
+    for cause, matrix in invalid.items():
+        with pytest.raises(mf.MatfreeError, match=cause):
+            factorize(make(matrix), "A", positive_definite=True)
+
+
+def check_determinants(group):
+    for stiffness in (laplacian(7).toarray(), laplacian(2, 1).toarray()):
+        mass = abs(stiffness @ stiffness) / 20 + np.eye(len(stiffness))
+        base, direction = (as_operator(assembled(matrix, group), "A") for matrix in (stiffness, mass))
+        expected = np.log1p(np.outer([1e-3, -1e-3], scipy.linalg.eigvalsh(mass, stiffness))).sum(axis=1)
+        assert_allclose(log_determinants(base, direction, [1e-3, -1e-3]), expected, rtol=0, atol=1e-13)
+        total = combine([(2.0, base), (-1.0, direction), (3.0, Diagonal(base.domain))], "S")
+        check_contract(total, 2 * stiffness - mass + 3 * np.eye(len(mass)))
+
+
+def check_everything(comm, groups):
+    group = group_communicator(team_of(comm), groups)
+    check_products(comm, group)
+    check_solves(comm, group, direct=True)
+    check_determinants(group)
+    factorization.factors_fit = lambda *_: False
+    check_solves(comm, group, direct=False)
+    solid = as_operator(assembled(laplacian(20, 3), group), "A")
+    return factor_entries(solid.domain, solid.local_rows())
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(1, 4), (2, 2)])
+def test_products_solves_and_determinants_match_dense_algebra(groups, ranks):
+    serial = factor_entries(Space.serial(20**3), laplacian(20, 3))
+    assert on_ranks(groups * ranks, check_everything, groups) == [serial] * (groups * ranks)
+
+
+def spare_communicators(comm):
+    """MPICH has about two thousand. Other libraries have more, and then this count says nothing."""
+    from mpi4py import MPI
+
+    made = []
+    try:
+        while len(made) < 3000:
+            made.append(comm.Dup())
+    except MPI.Exception:
+        pass
+    for each in made:
+        each.Free()
+    return len(made)
+
+
+def solve_many_times(comm):
+    group, matrix = comm.Dup(), laplacian(30)
+    marks = []
+    for round_ in range(110):
+        operator = as_operator(assembled(matrix, group), "A")
+        inverse = factorize(operator, "A")
+        for _ in range(20):
+            operator.apply_transpose(operator.apply(inverse.apply(operator.domain.zeros(4) + 1)))
+        if round_ in (9, 109):
+            marks.append((spare_communicators(comm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    return marks
+
+
+def test_two_thousand_solves_and_a_hundred_factorizations_leak_nothing():
+    for (spare, kilobytes), (spare_after, kilobytes_after) in on_ranks(2, solve_many_times):
+        assert spare_after == spare
+        assert kilobytes_after < 1.02 * kilobytes
