@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "Result": "results",
     "Sensors": "sensor_table",
+    "export_fields": "export",
     "load_result": "results",
     "read_matrix": "readers",
     "read_sensors": "sensor_table",
@@ -17,6 +18,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from matfree.io.export import export_fields as export_fields
     from matfree.io.readers import read_matrix as read_matrix
     from matfree.io.readers import read_vector as read_vector
     from matfree.io.results import Result as Result

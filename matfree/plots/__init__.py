@@ -1,0 +1,7 @@
+"""Figures. Each function draws on the Matplotlib axes that it is given, or on new ones, and returns them."""
+
+from matfree.plots.canvas import save
+from matfree.plots.curves import convergence, spectrum
+from matfree.plots.maps import fields
+
+__all__ = ["convergence", "fields", "save", "spectrum"]

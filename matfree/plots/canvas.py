@@ -1,0 +1,59 @@
+"""New axes, and saving them."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from matfree.errors import InputError, require_module
+from matfree.io.atomic import PathLike, atomic_write
+from matfree.parallel.collectives import team_of
+
+
+def load(module: str = "pyplot") -> ModuleType:
+    return require_module(f"matplotlib.{module}", "Plotting", "pip install matplotlib")
+
+
+def axes_or_new(ax: Any) -> Any:
+    return load().subplots(figsize=(6, 4), layout="constrained")[1] if ax is None else ax
+
+
+def whole_ticks(axis: Any) -> None:
+    axis.set_major_locator(load("ticker").MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def log_if_wide(ax: Any, values: Any) -> None:
+    """A logarithmic vertical scale, if the values are positive and span more than a factor of ten."""
+    if np.size(values) and 0 < 10 * np.min(values) < np.max(values):
+        ax.set_yscale("log")
+
+
+def save(axes: Any, path: PathLike, *, overwrite: bool = False, comm: Any = None) -> None:
+    """Write the figure of these axes, all or nothing, and close it.
+
+    Parameters
+    ----------
+    axes
+        What a plot function returned.
+    path
+        The file, whose suffix sets the format, such as .png, .pdf or .svg.
+    overwrite
+        Replace an existing file, which is otherwise refused.
+    comm
+        The ranks that call this together, of which the first writes.
+    """
+    figures = [ax.figure for ax in np.ravel(axes)[:1]]
+    team_of(comm).once(_write, figures, path, overwrite)
+    for figure in figures:
+        load().close(figure)
+
+
+def _write(figures: list[Any], path: PathLike, overwrite: bool) -> None:
+    if not figures:
+        raise InputError("There are no axes to save. Under MPI only the first rank draws fields, so pass comm.")
+    kind = os.path.splitext(path)[1][1:].lower()
+    if kind not in figures[0].canvas.get_supported_filetypes():
+        raise InputError(f"Cannot write {path}: the name must end in a format such as .png, .pdf or .svg.")
+    with atomic_write(path, overwrite=overwrite) as temporary:
+        figures[0].savefig(temporary, format=kind, dpi=150)
