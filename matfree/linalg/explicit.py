@@ -1,9 +1,12 @@
 """Read the entries of an operator, directly or through its products."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
+from matfree.operators.assembled import is_assembled, local_rows
 from matfree.operators.base import EPSILON, Diagonal, Operator
 from matfree.operators.matrix import Matrix
 from matfree.parallel.machine import require_memory
@@ -16,6 +19,31 @@ _BLOCK_ENTRIES = 2**20
 
 def is_dense(operator: Operator | None) -> bool:
     return isinstance(operator, Matrix) and not operator.is_sparse
+
+
+def rows_in(space: Space, operator: Operator) -> Any:
+    """The rows of a matrix that this rank owns in `space`; None if the ranks do not all hold theirs. Collective."""
+    if not is_assembled(operator) or (operator.codomain != space and operator.codomain.team.size > 1):
+        return None
+    return local_rows(operator) if operator.codomain == space else space.local_part(local_rows(operator))
+
+
+def rescaled(operator: Any, sides: Operator) -> Operator | None:
+    """D M D as a matrix of the same kind as M, for a diagonal D; None if M has no entries to scale. Collective."""
+    scales: Any = sides.diagonal()
+    if isinstance(operator, Diagonal):
+        return Diagonal(operator.domain, operator.apply(scales**2))
+    if isinstance(operator, Matrix):
+        whole = scipy.sparse.diags_array(sides.domain.gather(scales)[:, 0])
+        return Matrix(whole @ operator.matrix @ whole, operator.name)
+    if not is_assembled(operator) or operator.domain != sides.domain:
+        return None
+    mat = operator.with_rows(local_rows(operator))
+    vector = mat.createVecLeft()
+    vector.setArray(scales[:, 0])
+    mat.diagonalScale(vector, vector)
+    vector.destroy()
+    return type(operator)(mat, operator.name)
 
 
 def unit_blocks(space: Space, height: int = 0) -> Iterator[tuple[range, Block]]:

@@ -160,6 +160,13 @@ def summed(space: Space, terms: np.ndarray) -> Trace:
     return float(value), 64 * EPSILON * float(size)
 
 
+def diagonal_trace(left: Operator, right: Operator) -> Trace | None:
+    """The trace of a product in which a factor is diagonal; None if the other's diagonal is unknown. Collective."""
+    left, right = on_one_space(left, right)
+    first, second = left.diagonal(), right.diagonal()
+    return None if first is None or second is None else summed(left.domain, first * second)
+
+
 def on_one_space(*operators: Operator) -> list[Operator]:
     """Square operators of one size, moved to the space of the one that is split the furthest. Collective."""
     space = max((operator.codomain for operator in operators), key=lambda space: space.team.size)

@@ -12,14 +12,14 @@ from matfree.bayes.priors.base import (
     Covariance,
     StructuredPrior,
     Trace,
+    diagonal_trace,
     non_negative,
-    on_one_space,
     snapshot,
     summed,
 )
 from matfree.bayes.priors.inverse import InverseCovariance
 from matfree.errors import InputError
-from matfree.linalg.explicit import FEW_COLUMNS, is_dense, unit_blocks
+from matfree.linalg.explicit import FEW_COLUMNS, is_dense, rows_in, unit_blocks
 from matfree.linalg.roots import Positive
 from matfree.operators.adapt import as_operator
 from matfree.operators.assembled import local_rows
@@ -140,11 +140,10 @@ class ExplicitCovariance(Covariance):
         return None if values is None else np.maximum(values, 0)
 
     def trace(self, mass: Operator, team: Team) -> Trace | None:
-        space = max(self.operator.codomain, mass.codomain, key=lambda space: space.team.size)
         if isinstance(mass, Diagonal) or isinstance(self.operator, Diagonal):
-            left, right = (operator.diagonal() for operator in on_one_space(self.operator, mass))
-            return None if left is None or right is None else summed(space, left * right)
-        left, right = _rows_in(space, self.operator), _rows_in(space, mass)
+            return diagonal_trace(self.operator, mass)
+        space = max(self.operator.codomain, mass.codomain, key=lambda space: space.team.size)
+        left, right = rows_in(space, self.operator), rows_in(space, mass)
         return None if left is None or right is None else summed(space, _entrywise(left, right))
 
 
@@ -185,7 +184,7 @@ class FactoredCovariance(Covariance):
         root, space = self._root, self._root.codomain
         if is_assembled(root) and isinstance(mass, Diagonal):
             variances: Any = self.diagonal(team)
-            return ExplicitCovariance(Positive(Diagonal(space, variances), _NAMES["covariance"])).trace(mass, team)
+            return diagonal_trace(Diagonal(space, variances), mass)
         if is_assembled(root) and is_assembled(mass):
             if space.team.size == mass.codomain.team.size == 1:
                 rows = local_rows(root)
@@ -207,13 +206,6 @@ class FactoredCovariance(Covariance):
 
 def _are_aij(*operators: Any) -> bool:
     return all(hasattr(operator, "mat") and operator.mat.getType() == "mpiaij" for operator in operators)
-
-
-def _rows_in(space: Space, operator: Operator) -> Any:
-    """The rows that this rank owns in `space`, if it holds them."""
-    if not is_assembled(operator) or (operator.codomain != space and operator.codomain.team.size > 1):
-        return None
-    return local_rows(operator) if operator.codomain == space else space.local_part(local_rows(operator))
 
 
 def _entrywise(left: Any, right: Any) -> np.ndarray:

@@ -1,0 +1,139 @@
+"""A prior as people think of it: how large the field's features are, and how wide."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from matfree.bayes.norm import adopt
+from matfree.bayes.priors.base import Covariance, StructuredPrior, non_negative, snapshot
+from matfree.bayes.priors.cosine import GridCovariance, laplacian_symbol
+from matfree.bayes.priors.inverse import InverseCovariance
+from matfree.bayes.priors.mesh import ScaledCovariance, exact_variance, fitted_variance, mesh_factors
+from matfree.errors import InputError
+from matfree.operators.adapt import as_operator
+from matfree.operators.arrays import positive_number, real_array, whole_number
+from matfree.operators.layout import Layout
+from matfree.parallel.grid import Grid
+from matfree.parallel.space import Block, Space
+
+
+class MaternPrior(StructuredPrior):
+    """A Matérn field with a given standard deviation and correlation length, on a regular grid or on a mesh.
+
+    Its covariance is (κ² − Δ)^−(ν + d/2) with κ = √(8ν) / correlation_length, scaled so that the standard deviation
+    is `std` up to the boundary. Give either `shape`, or `stiffness`, `mass` and `dimension`.
+
+    Parameters
+    ----------
+    std
+        The pointwise standard deviation: a number or a vector.
+    correlation_length
+        The distance at which the correlation has fallen to 0.14, away from the boundary.
+    smoothness
+        ν: the field has derivatives of any order below it. The default, and the only choice on a mesh, is 2 − d/2.
+    mean
+        A number or a vector.
+    shape
+        Points along each of one to three axes. The field is flattened in C order.
+    spacing, extent
+        The distance between points, or the length of the grid, which is `shape` times that. Give one of them, as a
+        number or one for each axis.
+    periodic
+        Whether the grid wraps around.
+    stiffness, mass
+        The matrices of ∫ ∇u·∇v and ∫ uv, without boundary conditions, from SciPy or PETSc.
+    dimension
+        d, the dimension of the mesh: 1, 2 or 3.
+    boundary_mass
+        The matrix of ∫ uv over the boundary. With it, a Robin condition and about 50 solves bring the standard
+        deviation within a few percent of `std`, at any size. Without it the standard deviation is exact, but one rank
+        must factor the whole matrix, and the correlation near the boundary is too long.
+    """
+
+    def __init__(
+        self,
+        std: Any,
+        correlation_length: float,
+        *,
+        smoothness: float | None = None,
+        mean: Any = 0.0,
+        shape: Any = None,
+        spacing: Any = None,
+        extent: Any = None,
+        periodic: bool = False,
+        stiffness: Any = None,
+        mass: Any = None,
+        dimension: int | None = None,
+        boundary_mass: Any = None,
+    ) -> None:
+        super().__init__(mean)
+        self._std = snapshot(std, "The prior std")
+        self._covariance: Covariance | None = None
+        matrices = {"stiffness": stiffness, "mass": mass, "boundary_mass": boundary_mass}
+        self._matrices = {
+            key: as_operator(each, f"The prior's {key}") for key, each in matrices.items() if each is not None
+        }
+        on_grid = shape is not None or spacing is not None or extent is not None or periodic
+        if shape is not None and not self._matrices:
+            self._shape = tuple(whole_number(count, "Each entry of shape", 1) for count in np.ravel(shape).tolist())
+            self._spacing, self._periodic = _spacing(self._shape, spacing, extent), bool(periodic)
+            if dimension not in (None, len(self._shape)):
+                raise InputError(f"dimension is {dimension}, but shape has {len(self._shape)} axes.")
+            dimension = len(self._shape)
+        elif on_grid or stiffness is None or mass is None or dimension is None:
+            raise InputError(
+                "Give either a grid (shape, and spacing or extent) or a mesh (stiffness, mass, dimension)."
+            )
+        self._dimension = whole_number(dimension, "The dimension", 1)
+        if self._dimension > 3:
+            raise InputError(f"A Matérn prior has one to three dimensions, not {dimension}.")
+        usual = 2 - self._dimension / 2
+        self._smoothness = usual if smoothness is None else positive_number(smoothness, "smoothness")
+        if self._matrices and self._smoothness != usual:
+            raise InputError(f"On a {dimension}D mesh the smoothness is {usual:g}. Other values need a regular grid.")
+        self._kappa = math.sqrt(8 * self._smoothness) / positive_number(correlation_length, "correlation_length")
+
+    def _covariance_on(self, layout: Layout) -> Covariance:
+        for key, matrix in self._matrices.items():
+            adopt(layout, matrix, f"The prior's {key}")
+        if not self._matrices and math.prod(self._shape) != layout.space.size:
+            raise InputError(
+                f"The prior's shape {self._shape} has {math.prod(self._shape)} points, but the field has "
+                f"{layout.space.size}."
+            )
+        std = non_negative(layout, self._std, "The prior std")
+        if layout.team.max(self._covariance is None) or self._covariance is None:
+            self._covariance = self._on_mesh(layout, std) if self._matrices else self._on_grid(layout, std)
+        return self._covariance
+
+    def _std_in(self, space: Space, layout: Layout, std: Block) -> Block:
+        return self._std if self._std.ndim == 0 else Grid(layout.team, space, layout.space).to_native(std)
+
+    def _on_grid(self, layout: Layout, std: Block) -> Covariance:
+        symbol = laplacian_symbol(self._shape, self._spacing * self._kappa, self._periodic)
+        eigenvalues = (1 + symbol) ** -(self._smoothness + self._dimension / 2)
+        whole = self._std_in(Space.serial(layout.space.size), layout, std)
+        return GridCovariance(self._shape, eigenvalues, whole, self._periodic)
+
+    def _on_mesh(self, layout: Layout, std: Block) -> Covariance:
+        robin = "boundary_mass" in self._matrices
+        with layout.team.together():
+            outer, middle = mesh_factors(self._kappa, **self._matrices)
+            inner = InverseCovariance(outer, middle)
+            if robin:
+                variance = fitted_variance(outer.inverse, middle.operator, self._kappa, self._dimension)
+        std = self._std_in(outer.space, layout, std) + outer.space.zeros(1)
+        if robin:
+            return ScaledCovariance(inner, std / np.sqrt(variance), None)
+        return ScaledCovariance(inner, std / np.sqrt(exact_variance(inner, layout.team)), std**2)
+
+
+def _spacing(shape: tuple[int, ...], spacing: Any, extent: Any) -> np.ndarray:
+    if (spacing is None) == (extent is None):
+        raise InputError("Give exactly one of spacing and extent, in the units of correlation_length.")
+    name = "spacing" if extent is None else "extent"
+    lengths = real_array(spacing if extent is None else extent, name)
+    if lengths.shape not in ((), (len(shape),)) or not (np.isfinite(lengths) & (lengths > 0)).all():
+        raise InputError(f"{name} must be one positive number, or one for each of the {len(shape)} axes.")
+    return lengths / (np.ones(len(shape)) if extent is None else shape)
