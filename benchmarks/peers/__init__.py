@@ -1,0 +1,1 @@
+"""matfree beside what a user would pick instead. Peers run in environments of their own, which need no matfree."""
