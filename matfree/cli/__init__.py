@@ -65,8 +65,9 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> in
         with quiet_stdout(restore=argv is not None) as stdout:
             check_outputs(args)
             report = import_module(f"matfree.cli.{args.command}").run(args)
-            save(report, args)
-            return show(report, args, stdout)
+            status = show(report, args, stdout)  # first, so that a full disk does not cost the answer too
+            save(report, args, stdout)
+            return status
 
     return guarded(run)
 

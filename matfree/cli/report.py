@@ -71,12 +71,17 @@ def _check_outputs(paths: dict[str, str], args: Namespace) -> None:
         require_writable(path, overwrite=name == "checkpoint" or args.overwrite)
     if "plot" in paths:
         require_module("matplotlib", "--plot", "pip install matplotlib")
+        import_module("matplotlib").use("agg")  # a command opens no window
         formats = import_module("matplotlib.backend_bases").FigureCanvasBase.get_supported_filetypes()
         if os.path.splitext(paths["plot"])[1][1:].lower() not in formats:
             raise InputError(f"--plot {paths['plot']}: the name must end in a format such as .png, .pdf or .svg.")
+    if "export" in paths:
+        from matfree.io.export import require_exportable
+
+        require_exportable(paths["export"])
 
 
-def save(report: Report, args: Namespace) -> None:
+def save(report: Report, args: Namespace, write: Callable[[str], None]) -> None:
     """Write the files that were asked for. Collective."""
     if getattr(args, "output", None):
         from matfree.io.results import save_result
@@ -95,6 +100,9 @@ def save(report: Report, args: Namespace) -> None:
     for name in ("export", "plot"):
         if getattr(args, name, None):
             getattr(report, name)(getattr(args, name))
+    saved = [path for name in _OUTPUTS if (path := getattr(args, name, None))]
+    if saved and world().rank == 0 and not (args.json or args.quiet):
+        write(f"Wrote {', '.join(saved)}\n")
 
 
 def show(report: Report, args: Namespace, write: Callable[[str], None]) -> int:
@@ -103,8 +111,7 @@ def show(report: Report, args: Namespace, write: Callable[[str], None]) -> int:
         if args.json:
             write(json.dumps(plain(report.summary), allow_nan=False) + "\n")
         elif not args.quiet:
-            saved = [path for name in _OUTPUTS if (path := getattr(args, name, None))]
-            write(report.text.rstrip() + "\n" + (f"Wrote {', '.join(saved)}\n" if saved else ""))
+            write(report.text.rstrip() + "\n")
         if report.warning or not report.converged:
             warning = report.warning or "not converged: the result is less accurate than was asked."
             print(f"matfree: {warning}", file=sys.stderr)

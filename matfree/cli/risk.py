@@ -22,12 +22,13 @@ from matfree.cli.report import (
     summarize_problem,
     with_interval,
 )
+from matfree.parallel.collectives import world
 
 
 def add_options(parser: ArgumentParser) -> None:
     options.add_problem(parser)
     options.add_accuracy(parser)
-    options.add_output(parser)
+    options.add_output(parser, plot="draw the estimate and its interval against the solves spent")
 
 
 def run(args: Namespace) -> Report:
@@ -45,4 +46,8 @@ def run(args: Namespace) -> Report:
         ("Cost", describe_cost(risk.cost, seconds)),
     ]
     summary = {**summarize(risk), **parts, "seconds": seconds, **summarize_problem(case.problem)}
-    return Report(aligned(rows), summary, risk.converged, case.problem, estimates={"risk": risk})
+
+    def plot(path: str) -> None:
+        world().once(lambda: mf.plots.save(mf.plots.convergence(risk, label="Bayes risk"), path, overwrite=True))
+
+    return Report(aligned(rows), summary, risk.converged, case.problem, estimates={"risk": risk}, plot=plot)

@@ -25,7 +25,9 @@ from matfree.errors import InputError
 def add_options(parser: ArgumentParser) -> None:
     options.add_problem(parser)
     options.add_accuracy(parser, without=("atol", "method", "seed", "max-solves"))
-    options.add_output(parser)
+    options.add_output(
+        parser, plot="draw the mean and the standard deviation", export="write the fields for ParaView (.vtu)"
+    )
 
 
 def run(args: Namespace) -> Report:
@@ -50,7 +52,18 @@ def run(args: Namespace) -> Report:
         fields["coordinates"] = case.coordinates
     arrays = {} if case.shape is None else {"shape": case.shape}
     text = aligned(rows) + ("" if args.output else "\nPass --output FILE to save the fields.")
-    return Report(text, summary, variance.converged, problem, fields=fields, arrays=arrays)
+    shown = {} if case.truth is None else {"truth": case.truth}
+    shown |= {"mean": posterior.mean, "standard deviation": np.sqrt(variance.value)}
+
+    def plot(path: str) -> None:
+        mf.plots.save(mf.plots.fields(case, shown), path, overwrite=True, comm=problem.fields.team)
+
+    def export(path: str) -> None:
+        from matfree.io.export import export_fields
+
+        export_fields(path, case, {**shown, "variance": variance.value}, overwrite=True)
+
+    return Report(text, summary, variance.converged, problem, fields=fields, arrays=arrays, plot=plot, export=export)
 
 
 def _range(problem: Any, values: np.ndarray) -> tuple[float, float]:

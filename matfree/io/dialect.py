@@ -12,6 +12,7 @@ from matfree.parallel.machine import require_memory
 
 COMMENT_MARKS = ("#", "%", "!", "//", "```")
 SAMPLE = 200  # lines that decide the form; every line must then fit it
+_SAMPLE_CHARACTERS = 10**5
 
 _BYTES_A_CELL, _BYTES_A_LINE = 90, 260
 _TRAILING_COMMENT = re.compile(r'\s+(?:[#%!]\s+[^\W\d][^"]*|#[a-z][^,;\t"]*|#\s[^,;\t"]*)$')
@@ -39,6 +40,11 @@ def read_lines(path: Path) -> tuple[list[str], dict[int, str]]:
     return lines, comments
 
 
+def sample_size(lines: list[str]) -> int:
+    """Fewer lines decide the form if they are long."""
+    return max(10, min(SAMPLE, _SAMPLE_CHARACTERS // max(1, *map(len, lines[:SAMPLE]))))
+
+
 def split(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the number of its first line."""
     texts = (line.replace("\t", " ").strip() if separator == " " else line.strip(" ") for line in lines)
@@ -61,7 +67,8 @@ def find_separator(lines: list[str], heading: str, decimal: str | None, vector: 
 
     `heading` is a comment that may name the columns.
     """
-    filled = [(number, line) for number, line in enumerate(lines[: 5 * SAMPLE], 1) if line.strip(" \t,;")][:SAMPLE]
+    filled = [(number, line) for number, line in enumerate(lines[: 5 * SAMPLE], 1) if line.strip(" \t,;")]
+    filled = filled[: sample_size(lines)]
     bare = [(number, _QUOTED.sub("0", line)) for number, line in filled]
     data = [_holds_data(line) for _, line in filled]
     # Notes with numbers may stand above a header, so the data start after the last line without any.
@@ -87,6 +94,8 @@ def _holds_data(line: str) -> bool:
     """Whether a line starts with a number, or has one after a separator other than a space."""
     cells = [cell.strip(' "') for cell in re.split("[,;\t]", line)]
     words = line.split()
+    if len(cells) == 2 and ", " in line and not is_value(words[0]) and len(words) > 2:
+        return False  # a phrase such as "Run 12, 2024"
     return any(map(is_number, cells)) or all(map(is_value, words[1:] if len(words) > 2 else words))
 
 
@@ -97,7 +106,7 @@ def _comma_or_space(body: list[tuple[int, str]], heading: str, words: list[str],
         return ","
     if commas != {1} or any(map(_SURELY_DECIMAL.search, words)):
         return " "
-    if heading.count(",") == 1:
+    if heading.count(",") == 1 and not vector:
         return ","
     if len(body[0][1].split()) > 1:
         if len(heading.split()) == len(body[0][1].split()) or all(is_number(word) for word in body[0][1].split()):
@@ -107,7 +116,7 @@ def _comma_or_space(body: list[tuple[int, str]], heading: str, words: list[str],
     else:
         # Two columns are no vector, but an index beside whole values is a likely slip.
         before = [float(word.partition(",")[0].replace("−", "-")) for word in words if word.isascii()]
-        if len(heading.split()) == 1 or size == 1 or before != sorted(before):
+        if "," not in heading and (len(heading.split()) == 1 or size == 1 or before != sorted(before)):
             return " "
     raise InputError(
         f"line {body[0][0]}: the comma in '{printable(body[0][1].strip())}' may be a decimal mark or separate two "

@@ -173,6 +173,9 @@ def _vector_columns(table: Table) -> range | list[int]:
     if table.source.name:
         return [table.find(table.source.name)]
     if len(table.rows) > 1 and len(table.columns) > 1:
+        numeric = [column for column in table.columns if not table.is_text(column)]
+        if len(numeric) == 1 and (table.names or table.separator != " "):  # "well 7" is no observation
+            return numeric
         table.source.choose(table.titles, "column")
     return table.columns
 

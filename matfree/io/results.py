@@ -25,6 +25,7 @@ from matfree.stochastic.estimate import Cost, Estimate, Step
 FORMAT, FORMAT_VERSION = "matfree result", 1
 
 _GROUPS = ("estimates", "arrays", "layout", "versions")
+_STRETCH = 2**15  # rows
 _PARTS = ("variance", "bias")
 _PACKAGES = ("numpy", "scipy", "h5py", "mpi4py", "petsc4py")
 
@@ -162,12 +163,13 @@ def load_result(path: PathLike) -> Result:
 
 
 def _through_root(space: Space, block: Block) -> Iterator[tuple[range, Block]]:
-    """On rank 0, each rank's rows in turn. The other ranks send theirs and yield nothing."""
+    """On rank 0, each rank's rows in turn, a stretch at a time. The other ranks send theirs and yield nothing."""
     team = space.team
-    for rank, rows in enumerate(space.ownership):
-        if rows and team.rank in (0, rank):
+    for rank in range(team.size) if team.rank == 0 else [team.rank]:
+        for start in range(0, len(space.ownership[rank]), _STRETCH):
+            rows = space.ownership[rank][start : start + _STRETCH]
             incoming = {rank: np.empty((len(rows), block.shape[1]))} if team.rank == 0 else {}
-            team.exchange({0: block} if team.rank == rank else {}, incoming)
+            team.exchange({0: block[start : start + _STRETCH]} if team.rank == rank else {}, incoming)
             yield from ((rows, values) for values in incoming.values())
 
 

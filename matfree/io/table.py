@@ -16,6 +16,7 @@ from matfree.io.numerals import decimal_mark, is_missing, is_number, is_value, p
 from matfree.io.source import Source, listing, printable
 
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+_YEAR_AND_WORDS = re.compile(r"(?:19|20)\d\d [^\W\d]{3,} ")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average"}
 _FIXED_WIDTH = re.compile(r"[-+]?(\d\.\d{6,}[eEdD][-+]\d+)")
 
@@ -46,6 +47,11 @@ class Table:
     @property
     def titles(self) -> list[str]:
         return [(self.names[column] if self.names else "") or str(column + 1) for column in self.columns]
+
+    def is_text(self, column: int) -> bool:
+        """Whether a column holds words, and nothing that could be meant as a number."""
+        cells = {row[column] for row in self.rows if not is_missing(row[column])}
+        return bool(cells) and not any(map(is_value, cells))
 
     def find(self, name: str) -> int:
         """A column by its name, or by its number from 1."""
@@ -115,7 +121,12 @@ def read_table(
     if not rows:
         raise InputError("the file holds no rows of data.")
     wanted = {key(name) for name in (*known, source.name or "") if name and not name.isdecimal()}
-    header, first = _find_header(rows[: dialect.SAMPLE], wanted, separator)
+    header, first = _find_header(rows[: dialect.sample_size(lines)], wanted, separator)
+    if separator == " " and first < len(rows) and _is_spoilt_value(rows[: first + 1], numbers):
+        raise InputError(
+            f"line {numbers[first - 1]}: is '{printable(' '.join(rows[first - 1]))}' a title or a value? "
+            "Put # before a title."
+        )
     if first == len(rows):
         raise InputError(f"there are no rows of data below line {numbers[-1]}{', only comments' * bool(comments)}.")
     names = [] if header is None else _names(rows[header], separator, rows[first])
@@ -134,6 +145,10 @@ def read_table(
 
 def _trimmed(row: list[str]) -> list[str]:
     return row[: max((place + 1 for place, cell in enumerate(row) if cell), default=1)]
+
+
+def _is_word(cell: str) -> bool:
+    return bool(cell) and not is_value(cell)
 
 
 def _names(row: list[str], separator: str, below: list[str]) -> list[str]:
@@ -161,15 +176,22 @@ def _find_header(rows: list[list[str]], wanted: set[str], separator: str) -> tup
         cells = [row[place] for place in numeric if place < len(row)]
         if len(row) != width and 0 in numeric and row[0] and not is_value(row[0]):
             return True  # a title such as "Survey 2024"
+        if (sum(map(_is_word, cells)) > 1 and len(rows) == 2) or (
+            _YEAR_AND_WORDS.match(" ".join(row)) and len(row) != width
+        ):
+            return True
         return not any(map(is_value, cells)) and (any(cells) or len(row) == 1 < width)
 
     def is_clean(row: list[str]) -> bool:
-        return len(row) >= width and all(is_value(row[place]) for place in numeric)
+        return width <= len(row) <= max(map(len, lower)) and all(is_value(row[place]) for place in numeric)
 
     end = next((place for place, row in enumerate(rows) if numeric and is_clean(row)), len(rows))
-    matches = [len(wanted.intersection(map(key, _names(row, separator, rows[-1])))) for row in rows[:end]]
+    matches = [len(wanted.intersection(map(key, _names(row, separator, rows[-1])))) for row in rows]
+    named = next((place for place, count in enumerate(matches) if count and is_text(rows[place])), 0)
+    if named > end and not any(matches[:end]) and all(any(map(_is_word, row)) for row in rows[:named]):
+        end = named + 1  # notes such as "Year,2024" stand above the header
     texts = [place for place in range(end) if is_text(rows[place])] if numeric else []
-    if any(matches):
+    if any(matches[:end]):
         header = max(range(end), key=lambda place: (matches[place], place in texts, place if numeric else -place))
         below = [cell for row in rows[header + 1 : header + 2] for cell in row if cell]
         return header, header + 1 + bool(below and all(_UNIT.match(cell) and not is_value(cell) for cell in below))
@@ -179,6 +201,15 @@ def _find_header(rows: list[list[str]], wanted: set[str], separator: str) -> tup
         return None, 0
     full = [place for place in texts if len(_names(rows[place], separator, rows[-1])) == width]
     return (full[-1] if full else None), texts[-1] + 1
+
+
+def _is_spoilt_value(rows: list[list[str]], lines: list[int]) -> bool:
+    """Whether the line just above the first data, the last of `rows`, reads like ``about 1.5``."""
+    if len(rows) < 2 or lines[len(rows) - 1] - lines[len(rows) - 2] > 1:
+        return False
+    _, *rest = rows[-2]
+    could_be_title = len(rows) == 2 and len(rest) == 1 and rest[0].isdecimal()  # as in "Survey 2024"
+    return len(rest) == len(rows[-1]) and all(map(is_number, rest)) and not could_be_title
 
 
 def _width(rows: list[list[str]], lines: list[int], names: list[str]) -> int:

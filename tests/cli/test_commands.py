@@ -82,6 +82,23 @@ def test_the_driver_is_the_risk_command(matfree, capfd):
     assert json.loads(capfd.readouterr().out)["value"] == matfree(f"{HEAT} --json").json["value"]
 
 
+def test_plots_and_exports_are_written(matfree):
+    import meshio
+
+    assert matfree(f"{HEAT} --plot risk.svg").out.endswith("Wrote risk.svg\n")
+    assert "Bayes risk" in Path("risk.svg").read_text()
+    matfree(f"{HEAT.replace('risk', 'solve')} --plot fields.svg --export fields.vtu --output r.h5")
+    assert "standard deviation" in Path("fields.svg").read_text()
+    assert meshio.vtu.read("fields.vtu").point_data["mean"].tolist() == mf.io.load_result("r.h5").mean.tolist()
+
+
+def test_a_second_run_resumes_from_the_checkpoint(matfree):
+    first, second = (matfree(f"{HEAT} --checkpoint run.ckpt --json").json for _ in range(2))
+    assert second["value"] == pytest.approx(first["value"])
+    assert second["cost"]["adjoint"] < first["cost"]["adjoint"]
+    assert "run.ckpt" in matfree(f"{HEAT} --set kappa=0.3 --checkpoint run.ckpt", status=2).err
+
+
 def test_json_is_strict():
     assert plain({1: (np.inf, np.float32(0.5), np.array([np.nan]), np.True_)}) == {"1": [None, 0.5, [None], True]}
 
@@ -169,6 +186,8 @@ def test_exit_statuses_tell_the_endings_apart(matfree, body, status, message):
         ("risk --forward m.py --prior-std 1", "needs --noise-std"),
         ("risk --model m.py --output old.h5", "exists already"),
         ("risk --model m.py --output no/r.h5", "does not exist"),
+        ("risk --model m.py --plot r.doc", "must end in a format"),
+        ("solve --model m.py --export r.txt", "must end in .vtu"),
         ("risk --model m.py --checkpoint no/r.ckpt", "does not exist"),
         ("risk --model m.py --mass old.h5:M --output old.h5 --overwrite", "also an input"),
         ("risk --model m.py --checkpoint a --output a", "also the file of --output"),
