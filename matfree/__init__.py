@@ -11,9 +11,12 @@ __version__ = "0.1.0"
 # Names load on first use, so that `matfree --help` does not wait for SciPy.
 _HOMES = {
     "Case": "bayes.case",
+    "Variance": "bayes.pointwise",
     "Posterior": "bayes.posterior",
     "posterior": "bayes.posterior",
     "posterior_means": "bayes.posterior",
+    "Prediction": "bayes.prediction",
+    "prediction_risk": "bayes.prediction",
     "EllipticPrior": "bayes.priors",
     "GaussianPrior": "bayes.priors",
     "MaternPrior": "bayes.priors",
@@ -22,6 +25,7 @@ _HOMES = {
     "bayes_risk": "bayes.risk",
     "estimator_variance": "bayes.risk",
     "mse": "bayes.risk",
+    "prior_samples": "bayes.samples",
     "Cost": "stochastic.estimate",
     "Estimate": "stochastic.estimate",
     "trace": "stochastic.trace",
@@ -33,9 +37,12 @@ __all__ += list(_HOMES)
 
 if TYPE_CHECKING:
     from matfree.bayes.case import Case as Case
+    from matfree.bayes.pointwise import Variance as Variance
     from matfree.bayes.posterior import Posterior as Posterior
     from matfree.bayes.posterior import posterior as posterior
     from matfree.bayes.posterior import posterior_means as posterior_means
+    from matfree.bayes.prediction import Prediction as Prediction
+    from matfree.bayes.prediction import prediction_risk as prediction_risk
     from matfree.bayes.priors import EllipticPrior as EllipticPrior
     from matfree.bayes.priors import GaussianPrior as GaussianPrior
     from matfree.bayes.priors import MaternPrior as MaternPrior
@@ -44,6 +51,7 @@ if TYPE_CHECKING:
     from matfree.bayes.risk import bayes_risk as bayes_risk
     from matfree.bayes.risk import estimator_variance as estimator_variance
     from matfree.bayes.risk import mse as mse
+    from matfree.bayes.samples import prior_samples as prior_samples
     from matfree.stochastic.estimate import Cost as Cost
     from matfree.stochastic.estimate import Estimate as Estimate
     from matfree.stochastic.trace import trace as trace

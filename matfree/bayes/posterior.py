@@ -6,14 +6,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from matfree.bayes.pointwise import Variance, pointwise_variance
+from matfree.bayes.prediction import Prediction, predict
 from matfree.bayes.problem import InverseProblem, workspace_of
+from matfree.bayes.samples import posterior_samples
 from matfree.bayes.solving import FIELD_RTOL, solve
 from matfree.bayes.workspace import Workspace
 from matfree.errors import InputError
 from matfree.operators.arrays import positive_number, real_array
 from matfree.operators.base import Function, Operator
 from matfree.parallel.space import Block
-from matfree.stochastic.estimate import Cost
+from matfree.stochastic.estimate import Cost, Tolerance
 
 # For each problem, the last pattern of dropped observations and its workspace.
 _masked: WeakKeyDictionary[InverseProblem, tuple[Block, Workspace]] = WeakKeyDictionary()
@@ -40,6 +43,63 @@ class Posterior:
         """Γ_post as an operator on ``problem.fields.space``. Each product is a Hessian solve."""
         work = self.workspace
         return Function(work.fields, work.fields, lambda block: solve(work, block, question="covariance").block)
+
+    def variance(
+        self, rtol: float = 0.05, atol: float = 0.0, *, seed: int = 0, max_solves: int | None = None
+    ) -> Variance:
+        """The variance of every unknown, which is the diagonal of Γ_post, with an error for each.
+
+        Parameters
+        ----------
+        rtol, atol
+            Stop when every entry's 95% error is at most ``atol + rtol * value``.
+        seed
+            Selects the probes, which are the same on every layout.
+        max_solves
+            A budget of forward and adjoint solves. On reaching it, the result has its honest errors and
+            ``converged=False``.
+        """
+        workspace_of(self.problem, rtol, atol, seed, max_solves)
+        return pointwise_variance(self.problem, self.workspace, Tolerance(rtol, atol), seed, max_solves)
+
+    def sample(self, n: int, seed: int = 0, *, rtol: float = 0.01, max_solves: int | None = None) -> np.ndarray:
+        """Independent draws from the posterior, as the rows of an (n, N) array.
+
+        Each takes a Hessian solve until the basis holds all that matters, and no PDE solve from then on.
+
+        Parameters
+        ----------
+        n
+            The number of samples.
+        seed
+            Selects the samples, which are the same on every layout.
+        rtol
+            How far any linear function of a sample may lie from that of an exact sample, in its own posterior
+            standard deviations and as a root mean square. Its variance is then too large by at most ``rtol**2``.
+        max_solves
+            A budget of forward and adjoint solves. Reaching it raises `ConvergenceError`, whose `result` holds the
+            samples so far.
+        """
+        workspace_of(self.problem, n, seed, rtol, max_solves)
+        return posterior_samples(self.problem, self.workspace, self._mean, n, seed, rtol, max_solves)
+
+    def predict(
+        self, L: Any, *, rtol: float = FIELD_RTOL, atol: float = 0.0, max_solves: int | None = None
+    ) -> Prediction:
+        """The mean and covariance of L m, for one Hessian solve for each row of L.
+
+        Parameters
+        ----------
+        L
+            An operator with N columns, or one vector of N weights. A `LinearOperator` needs its `rmatvec`.
+        rtol, atol
+            The error of each variance is at most ``atol / rows + rtol * variance``.
+        max_solves
+            A budget of forward and adjoint solves. On reaching it, the variances are too large and
+            ``converged=False``.
+        """
+        workspace_of(self.problem, rtol, atol, max_solves)
+        return predict(self.problem, self.workspace, self._mean, L, Tolerance(rtol, atol), max_solves)
 
 
 def posterior(problem: InverseProblem, y: Any, *, rtol: float = FIELD_RTOL) -> Posterior:
