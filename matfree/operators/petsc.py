@@ -94,7 +94,13 @@ class PetscMatrix(Operator):
         return result
 
     def _vector(self, space: Space) -> Any:
-        return self.mat.createVecRight() if space == self.domain else self.mat.createVecLeft()
+        if not self.has_entries:
+            return self.mat.createVecRight() if space == self.domain else self.mat.createVecLeft()
+        # Those two use the communicator that the Mat was created with, which DOLFINx frees along with the mesh.
+        vector = PETSc.Vec().create(self.mat.getComm())
+        vector.setSizes((space.local_size, space.size))
+        vector.setType(self.mat.getVecType())
+        return vector
 
     def dense(self, space: Space, storage: Block) -> Any:
         """A dense `Mat` over a float64 block in Fortran order; PETSc would silently copy any other. Collective."""
@@ -106,7 +112,7 @@ class PetscMatrix(Operator):
             return None
         try:
             with guarded(self.team), ExitStack() as stack:
-                values = owned(stack, self.mat.createVecLeft())
+                values = owned(stack, self._vector(self.codomain))
                 self.mat.getDiagonal(values)
                 return np.array(values.getArray(readonly=True))[:, None]
         except PETSc.Error as error:

@@ -77,6 +77,7 @@ class PetscInverse(Operator):
             defaults["pc_factor_mat_solver_type"] = "mumps"
         elif kind in _FACTORS:
             defaults["pc_factor_mat_ordering_type"] = "nd"
+            defaults["pc_factor_zeropivot"] = 0.0  # the default is absolute, and so depends on the units
         elif kind == "hypre":
             defaults["pc_hypre_boomeramg_strong_threshold"] = 0.5  # the default suits plane meshes only
         return defaults
@@ -138,6 +139,8 @@ def _set_up(ksp: Any, name: str) -> bool:
     """Build the preconditioner, and tell whether its pivots were sound."""
     ksp.setUp()
     pc = ksp.getPC()
+    if pc.getType() == "cholesky" and pc.getFactorSolverType() == "petsc":  # it is LDLᵀ, and takes negative pivots
+        return not pc.getFailedReason() and not pc.getFactorMatrix().getInertia()[0]
     if pc.getType() not in _FACTORS or pc.getFactorSolverType() != "mumps":
         return not pc.getFailedReason()
     factor = pc.getFactorMatrix()
@@ -151,8 +154,7 @@ def _set_up(ksp: Any, name: str) -> bool:
     if status in _MUMPS_OUT_OF_MEMORY + _MUMPS_OUT_OF_WORKSPACE:
         advice = f"Use more ranks, or multigrid: -{ksp.getOptionsPrefix() or ''}pc_type gamg"
         raise TooLargeError(f"{name} could not be factored: MUMPS ran out of memory (error {status}). {advice}")
-    negative_pivots = factor.getMumpsInfog(12) if ksp.getOperators()[0].isSymmetricKnown() == (True, True) else 0
-    return status >= 0 and not (pc.getType() == "cholesky" and negative_pivots)
+    return status >= 0 and not (pc.getType() == "cholesky" and factor.getMumpsInfog(12))  # counts negative pivots
 
 
 def mumps_log_ratios(operator: PetscMatrix, pair: Any, steps: Sequence[float]) -> list[float] | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import matfree as mf
@@ -112,6 +113,23 @@ def test_other_assembled_types_are_factored(petsc, kind):
         mat.setOption(petsc.Mat.Option.SYMMETRIC, True)
         mat = mat.convert(kind)
     check_contract(factorize(as_operator(mat, "A"), "A"), np.linalg.inv(MATRIX))
+
+
+def test_a_build_without_mumps_uses_the_factorizations_of_petsc(monkeypatch):
+    monkeypatch.setattr("matfree.operators.petsc_solver.has_mumps", lambda: False)
+    monkeypatch.setattr("matfree.operators.direct.cholmod", lambda: None)
+    for matrix in (1e-30 * MATRIX, MATRIX + np.eye(36, k=1) / 3):
+        check_contract(factorize(as_operator(assembled(matrix), "A"), "A"), np.linalg.inv(matrix))
+    with pytest.raises(mf.InputError, match="indefinite"):
+        factorize(as_operator(assembled(MATRIX - 0.7 * np.eye(36)), "A"), "A", positive_definite=True)
+
+
+def test_mumps_gets_more_workspace_when_pivoting_needs_it(petsc):
+    petsc.Options("mine_")["mat_mumps_icntl_14"] = 1
+    matrix = laplacian(40) - 3.999 * scipy.sparse.eye_array(1600)  # small diagonal entries delay the pivots
+    inverse = factorize(as_operator(assembled(matrix), "A"), "A", options_prefix="mine_")
+    assert inverse._solver._ksp.getPC().getFactorMatrix().getMumpsIcntl(14) > 1
+    assert_allclose(matrix @ (inverse @ np.ones(1600)), 1.0, rtol=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""When one rank fails, users' own scripts end at once, with the traceback and without a result."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info
+
+import matfree as mf
+from matfree.operators.layout import Layout
+from matfree.parallel import collectives, machine
+from matfree.parallel.space import Space
+from mpi_tests.launch import mpiexec, on_ranks
+
+START = """
+import numpy as np
+from mpi4py import MPI
+import matfree as mf
+
+comm = MPI.COMM_WORLD
+
+def fail_on_rank_1():
+    if comm.rank == 1:
+        raise ZeroDivisionError("the mesh is " + "tangled")
+"""
+SCIPY = """
+from scipy.sparse.linalg import LinearOperator
+
+def product(x):
+    fail_on_rank_1()
+    return x
+
+F = LinearOperator((40, 40), product, product, dtype=float)
+"""
+SHELL = """
+from petsc4py import PETSc
+
+class Shell:
+    def mult(self, _, x, y):
+        fail_on_rank_1()
+        print("RESULT", x.norm(), flush=True)  # rank 0 waits here, and must never be handed a number
+        x.copy(y)
+
+    multTranspose = mult
+
+F = PETSc.Mat().createPython((40, 40), Shell(), comm=comm)
+"""
+RISK = 'print("RESULT", mf.bayes_risk(mf.InverseProblem(F, mf.GaussianPrior(std=1), noise_std=1, comm=comm)).value)'
+CAUGHT = f"""
+try:
+    {RISK}
+except Exception as error:
+    print(*comm.gather((type(error).__name__, "tangled" in str(error))) or (), end="")
+"""
+EARLY_SCIPY = "fail_on_rank_1()\nprint('RESULT', comm.allreduce(1))"
+EARLY_PETSC = """
+from petsc4py import PETSc
+
+vector = PETSc.Vec().createMPI(8, comm=comm)
+fail_on_rank_1()
+print("RESULT", vector.dot(vector), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(SCIPY + RISK, id="scipy"),
+        pytest.param(EARLY_SCIPY, id="before any call"),
+        pytest.param(SHELL + RISK, id="shell", marks=pytest.mark.petsc),
+        pytest.param(SHELL + CAUGHT, id="shell, caught", marks=pytest.mark.petsc),
+        pytest.param(EARLY_PETSC, id="before any call, with PETSc", marks=pytest.mark.petsc),
+    ],
+)
+def test_the_job_ends_with_the_traceback_and_no_result(script):
+    run = mpiexec(2, "-c", START + script, timeout=60)
+    assert run.returncode != 0
+    assert "ZeroDivisionError: the mesh is tangled" in run.stderr
+    assert "in fail_on_rank_1" in run.stderr
+    assert "RESULT" not in run.stdout
+
+
+def test_a_script_can_catch_a_scipy_operators_failure_on_every_rank():
+    run = mpiexec(2, "-c", START + SCIPY + CAUGHT)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.strip() == "('RankError', True) ('ZeroDivisionError', True)"
+
+
+def test_the_launcher_of_another_mpi_library_is_refused():
+    script = START + "F = np.eye(2)\n" + RISK
+    run = subprocess.run(
+        [sys.executable, "-c", script], env={**os.environ, "PMI_SIZE": "2"}, capture_output=True, text=True
+    )
+    assert (run.returncode != 0, run.stdout) == (True, "")
+    assert "MPI sees a world of 1" in run.stderr
+
+
+def disagree_and_count_threads(comm):
+    team = collectives.team_of(comm)
+    layout = Layout(team, Space.serial(5))
+    with pytest.raises(mf.InputError, match="y differs between ranks"):
+        layout.take(np.arange(5) + comm.rank * (np.arange(5) == 4), "y")
+    with pytest.raises(mf.InputError, match="index 3"):
+        layout.take([0, 0, 0, np.nan, 0], "y")
+    with pytest.raises(mf.InputError, match="complex"):
+        layout.take(np.ones(5) * [1, 1j][comm.rank], "y")
+    with pytest.raises(mf.InputError, match="The seed must be the same"):
+        team.require_same(comm.rank, "The seed")
+    with pytest.raises(mf.InputError, match=r"sizes \[5, 6\]"):
+        Layout(team, Space.serial(5 + comm.rank))
+    with pytest.raises(mf.InputError, match="must be an MPI communicator"):
+        collectives.team_of(2)
+    for _ in range(2100):  # more communicators than MPICH has
+        other = comm.Dup()
+        assert collectives.team_of(other) is team
+        other.Free()
+    machine.usable_cores = lambda: 2
+    mf.InverseProblem(np.eye(2), mf.GaussianPrior(std=1), noise_std=1, comm=comm)
+    return {library["num_threads"] for library in threadpool_info()}
+
+
+def test_ranks_that_disagree_all_raise_and_ranks_on_one_machine_share_its_cores():
+    threads = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}
+    assert on_ranks(2, disagree_and_count_threads, env=threads) == [{1}, {1}]
