@@ -2,6 +2,7 @@
 
 from matfree.plots.canvas import save
 from matfree.plots.curves import convergence, spectrum
+from matfree.plots.frontier import frontier, tradeoff
 from matfree.plots.maps import fields
 
-__all__ = ["convergence", "fields", "save", "spectrum"]
+__all__ = ["convergence", "fields", "frontier", "save", "spectrum", "tradeoff"]

@@ -3,13 +3,22 @@
 import math
 from typing import Any
 
+from matfree.bayes.posterior import Posterior
+from matfree.bayes.problem import InverseProblem
 from matfree.errors import InputError
 from matfree.operators.arrays import positive_number, whole_number
+from matfree.parallel.machine import limit_blas_threads
 from matfree.riskaware.base import Frontier, Model, Settings
+from matfree.riskaware.gaussian import GaussianFrontier
 
 
 def frontier(
-    model: Model, *, rtol: float = 1e-9, max_steps: int | None = None, search_to: float | None = None, seed: int = 0
+    model: Model | Posterior | InverseProblem,
+    *,
+    rtol: float | None = None,
+    max_steps: int | None = None,
+    search_to: float | None = None,
+    seed: int = 0,
 ) -> Frontier:
     """The estimators that trade mean squared error against its variance best, and the least product h of the two.
 
@@ -18,27 +27,30 @@ def frontier(
     Parameters
     ----------
     model
-        The distribution of the state, or a posterior for each observation.
+        The distribution of the state, or a posterior for each observation. An `InverseProblem` or its `Posterior`
+        is Gaussian: its mse is the Bayes risk, its sev is ``2 tr((M Γ_post)²)``, and its mean is best for every μ.
     rtol
-        The relative error to which Lanczos must prove each value.
+        The relative error to which Lanczos must prove each value, by default 1e-9. For an inverse problem, the
+        half-width of the intervals of its two traces, by default 1e-2.
     max_steps
         The most Lanczos steps, each of which keeps a vector. By default what fits in 1.2 GB, from 64 to 5,000.
     search_to
         Prove that no μ up to this has a lower product than h. By default every μ up to dimension 2,000, and beyond
         that a million times μ*.
     seed
-        Selects the draws of `Joint.sampled`, and the resampling behind error bars.
+        Selects the draws of `Joint.sampled`, the probes of traces, and the resampling behind error bars.
 
     Raises
     ------
     ConvergenceError
         If h cannot be found to the tolerance.
     """
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | Posterior | InverseProblem):
         raise InputError(
             f"frontier needs a model such as Ensemble(samples) or LogNormal(mean, covariance), but got a "
             f"{type(model).__name__}."
         )
+    rtol = (1e-9 if isinstance(model, Model) else 1e-2) if rtol is None else rtol
     if not 0 < positive_number(rtol, "rtol") < 1:
         raise InputError(f"rtol must be below 1, but is {rtol}.")
     settings = Settings(
@@ -47,8 +59,10 @@ def frontier(
         search_to if search_to in (None, math.inf) else positive_number(search_to, "search_to"),
         whole_number(seed, "seed"),
     )
-    model.team.require_same(settings, "The options of frontier")
-    return model._frontier(settings)
+    team = model.team if isinstance(model, Model) else model.workspace.fields.team
+    team.require_same(settings, "The options of frontier")
+    limit_blas_threads(team)
+    return model._frontier(settings) if isinstance(model, Model) else GaussianFrontier(model, settings)
 
 
 def distance(first: Any, second: Any) -> float:

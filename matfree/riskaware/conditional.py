@@ -206,6 +206,8 @@ def _combine(panels: _Panels, count: int) -> tuple[Conditionals, np.ndarray]:
     moments = {k: total(np.asarray(central[k])[:, 0]) for k in central}
     errors = np.nan_to_num([np.abs(np.asarray(central[k])[:, 1]) / moments[k][owner] for k in (0, 2, 4)]).max(axis=0)
     s, v = np.maximum(0.0, moments[2]), np.maximum(0.0, moments[4] - moments[2] ** 2)
-    t = np.where(np.abs(moments[3]) > 1e-10 * s**1.5, moments[3], 0.0)  # rounding must not skew a Gaussian
     error = np.minimum(1.0, total(np.where(panels.hides_peak, 1.0, errors)))
+    # Neither rounding nor the rule's error may give a symmetric posterior a skew.
+    noise = s * (np.sqrt(s) * (1e-10 + 10 * np.minimum(error, 10 * _TOLERANCE)) + 1e-14 * np.abs(pivot))
+    t = np.where(np.abs(moments[3]) > noise, moments[3], 0.0)
     return Conditionals(top + np.log(mass), pivot + shift, s, t, v, error), errors

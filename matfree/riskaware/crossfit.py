@@ -104,8 +104,8 @@ class Draws:
         rows = (centred, centred**2 - weights @ centred**2)
         return scores, np.array([np.bincount(labels, weights * row)[1:] for row in rows])
 
-    def square_skewness(self) -> tuple[float, np.ndarray]:
-        """d² without its leading bias, by the jackknife, and independent terms that sum to its error."""
+    def square_skewness(self) -> tuple[float, np.ndarray, float]:
+        """d² without its leading bias, by the jackknife; terms that sum to its error; and the effective size."""
         rank = len(self.fit.variances)
         if self.effective < 10 * rank * (rank + 2):
             raise InputError(
@@ -118,10 +118,10 @@ class Draws:
         fits = (Fit(self.cloud, self.cloud.weights * (labels != group)) for group in range(count))
         without = np.array([np.sum(fit.skew**2 / fit.variances**3) for fit in fits])
         pseudo = count * self.fit.curve().moment(-3) - (count - 1) * without
-        return float(pseudo.mean()), (pseudo - pseudo.mean()) / count
+        return float(pseudo.mean()), (pseudo - pseudo.mean()) / count, self.effective
 
-    def square_skew(self) -> tuple[float, float, int]:
-        """An unbiased ‖t‖², from products of t between disjoint groups; its standard error, and how many groups."""
+    def square_skew(self) -> tuple[float, np.ndarray]:
+        """An unbiased ‖t‖², from products of t between disjoint groups, and terms that sum to its error."""
         count = max(3, self.independent_groups(min(20, int(self.effective / 5))))
         labels, coordinates, skews = self.groups(count), self.cloud.coordinates, []
         for group in range(count):
@@ -134,8 +134,7 @@ class Draws:
             skews.append(third / max(0.1, 1 - 3 * np.sum(weights**2) + 2 * np.sum(weights**3)))
         products = np.array(skews) @ np.array(skews).T
         by_group = (products.sum(axis=1) - np.diag(products)) / (count - 1)
-        error = 2 * (count - 1) / (count - 2) * by_group.std(ddof=1) / math.sqrt(count)  # the jackknife's
-        return float(by_group.mean()), float(error), count
+        return float(by_group.mean()), 2 * (count - 1) / (count - 2) * (by_group - by_group.mean()) / count
 
 
 class CrossFit:

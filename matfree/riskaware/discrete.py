@@ -11,13 +11,13 @@ from matfree.riskaware.base import Settings
 from matfree.riskaware.cloud import Cloud
 from matfree.riskaware.curve import NULL, Curve, gains
 from matfree.riskaware.source import Source
-from matfree.riskaware.spectral import Posterior
+from matfree.riskaware.spectral import ExactModel
 
 _CHUNK_ENTRIES = 2**20
 _ROUNDING = 1e-14
 
 
-class Discrete(Posterior):
+class Discrete(ExactModel):
     """A distribution that consists of finitely many points. For draws from some other distribution, use `Ensemble`.
 
     It costs ``S n min(S, n)`` operations and one copy of the points.

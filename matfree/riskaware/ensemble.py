@@ -13,6 +13,7 @@ from matfree.parallel.collectives import team_of
 from matfree.riskaware.base import Frontier, Model, Settings, require_unobserved
 from matfree.riskaware.cloud import Cloud
 from matfree.riskaware.crossfit import CrossFit, Draws
+from matfree.riskaware.resampling import bootstrap_interval
 from matfree.riskaware.sampled import Posteriors, SampledFrontier
 from matfree.riskaware.shares import Shares
 from matfree.stochastic.estimate import Cost, Estimate
@@ -69,9 +70,10 @@ class Ensemble(Model):
 
         The estimate counts as converged if its interval excludes zero.
         """
-        value, error, groups = self._draws.square_skew()
-        half = error * float(stdtrit(groups - 1, 0.975))
-        return Estimate(value, (value - half, value + half), value > half, "split samples", Cost())
+        value, terms = self._draws.square_skew()
+        half = float(np.sqrt(len(terms)) * terms.std(ddof=1) * stdtrit(len(terms) - 1, 0.975))
+        high = max(value + half, bootstrap_interval(value, [terms], seed=0)[1])
+        return Estimate(value, (value - half, high), value > half, "split samples", Cost())
 
     def project(self, axes: int) -> "Ensemble":
         """The draws along their leading principal axes. Its skewness needs few draws, but is not that of the state."""

@@ -119,7 +119,7 @@ class _Quadrature(Source):
     def _spectral_rows(self, posteriors: Conditionals, floor: float) -> np.ndarray:
         """s, v and t²/σ^k. A trace of skew is added, so that the rule does not try to resolve rounding."""
         s, unit = np.maximum(posteriors.s, floor), float(self._prior.s[0])
-        square = _twice_shift(posteriors) ** 2 + 1e-12 * np.minimum(s, unit)
+        square = _twice_shift(posteriors) ** 2 + 1e-6 * np.minimum(s, unit)
         return np.array([s, posteriors.v, square * s**2, square * s, square, square / s])
 
     def _rule(self, integrand: Integrand) -> Rule:

@@ -82,7 +82,6 @@ class Relative(ABC):
 
     def __init__(self, covariance: Any, space: Space, log_variance: np.ndarray) -> None:
         self._covariance, self.space, self.log_variance = covariance, space, log_variance
-        self.rounding = rounding_of(getattr(covariance, "dtype", float))
         wrong = np.flatnonzero(~((log_variance >= 0) & (log_variance <= LARGEST_LOG_VARIANCE)))
         if wrong.size:
             raise InputError(
@@ -132,12 +131,13 @@ class Circulant(Relative):
 class Tiled(Relative):
     """The lower triangle of E in square tiles, which the ranks share. Those that do not fit are made again."""
 
-    def __init__(self, covariance: Any, space: Space) -> None:
+    def __init__(self, covariance: Any, space: Space, rounding: float = 0.0) -> None:
         if space.size > LARGEST_TILED_SIZE:
             raise TooLargeError(
                 f"A general covariance costs n² for each product, and n = {space.size} is past the limit of "
                 f"{LARGEST_TILED_SIZE}. Use Stationary on a regular grid, or an Ensemble of draws."
             )
+        self._rounding = max(rounding, rounding_of(getattr(covariance, "dtype", float)))
         numbers = np.arange(space.size)
         diagonal = covariance[numbers, numbers] if isinstance(covariance, Entries) else covariance.diagonal()
         super().__init__(covariance, space, np.array(diagonal, dtype=float))
@@ -148,7 +148,7 @@ class Tiled(Relative):
         count = len(places) if isinstance(covariance, np.ndarray) else _KEPT_BYTES // (8 * _TILE**2)
         with space.team.together():
             self._kept = self._read(self._places[:count])
-            require_covariance(covariance, "covariance", rounding=self.rounding)
+            require_covariance(covariance, "covariance", rounding=self._rounding)
 
     def _read(self, places: list[tuple[slice, slice]]) -> list[np.ndarray]:
         side = min(_TILE, self.space.size)
@@ -170,7 +170,7 @@ class Tiled(Relative):
         # Two products compare a tile with its mirror image far faster than a transposition does.
         probe = np.cos(np.arange(tile.shape[1]))
         mismatch = tile @ probe - probe @ _dense(self._covariance[columns, rows])
-        if not np.abs(mismatch).max() <= max(1e-6, 1e3 * self.rounding) * scale:
+        if not np.abs(mismatch).max() <= max(1e-6, 1e3 * self._rounding) * scale:
             raise InputError(f"covariance is not symmetric in row {rows.start + np.argmax(np.abs(mismatch))}.")
         return tile
 

@@ -1,23 +1,27 @@
 """The exponential of a Gaussian vector, in closed form."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from matfree.bayes.posterior import Posterior
 from matfree.errors import InputError, TooLargeError
 from matfree.operators.adapt import as_operator, is_petsc
 from matfree.operators.arrays import real_array, require_real
 from matfree.operators.base import Diagonal, Operator
+from matfree.operators.checks import require_symmetric_positive
 from matfree.operators.layout import Layout
 from matfree.operators.matrix import Matrix
 from matfree.parallel.collectives import team_of
-from matfree.parallel.machine import require_memory
+from matfree.parallel.machine import require_memory, team_bytes
 from matfree.parallel.space import Block, Space
 from matfree.riskaware.base import Settings
+from matfree.riskaware.gaussian import SOLVER_RTOL, covariance_of
 from matfree.riskaware.kernels import Circulant, Entries, Relative, Stationary, Tiled
 from matfree.riskaware.krylov import CentralMoments, KrylovSource
-from matfree.riskaware.spectral import Posterior
+from matfree.riskaware.spectral import ExactModel
 from matfree.riskaware.state import State
 
 LARGEST_COUPLED_MASS = 1_000_000  # stored entries
@@ -25,7 +29,7 @@ _LARGEST_EXPONENT = 600.0
 _CHUNK_ENTRIES = 2**16
 
 
-class LogNormal(Posterior):
+class LogNormal(ExactModel):
     """``X = exp(G)`` entry by entry, for a Gaussian G. Its moments are exact.
 
     Parameters
@@ -47,6 +51,8 @@ class LogNormal(Posterior):
         The ranks that share the tiles, and split the Lanczos vectors by rows.
     """
 
+    _grid: tuple[int, ...] | None = None
+
     def __init__(self, mean: Any, covariance: Any, *, mass: Any = None, comm: Any = None) -> None:
         scalar = np.isscalar(covariance)
         with team_of(comm).together():
@@ -57,13 +63,40 @@ class LogNormal(Posterior):
         native = covariance.domain if isinstance(covariance, Operator) else Space.serial(size)
         self.team = native.team if comm is None else team_of(comm)
         state = State(Layout(self.team, native), mass, scalar=scalar)
-        if isinstance(covariance, Stationary) and np.shape(mean) == covariance.grid:
-            mean = np.ravel(mean)
-        log_mean = state.layout.take(mean, "mean")
+        if isinstance(covariance, Stationary):
+            self._grid = covariance.grid
+        log_mean = self._log_mean(state, mean)
         if isinstance(covariance, Operator):
-            covariance = _formed(state.layout.square(covariance, "covariance"), "covariance")
-        relative = (Circulant if isinstance(covariance, Stationary) else Tiled)(covariance, state.space)
-        self._moments = _moments(state, log_mean, relative)
+            operator = state.layout.square(covariance, "covariance")
+            require_symmetric_positive(operator, "covariance")
+            self._relative: Relative = _tiled(operator)
+        else:
+            self._relative = (Circulant if isinstance(covariance, Stationary) else Tiled)(covariance, state.space)
+        self._moments = _moments(state, log_mean, self._relative)
+
+    @classmethod
+    def from_posterior(cls, posterior: Posterior) -> "LogNormal":
+        """A positive field whose logarithm was inverted, in the norm and the layout of its problem. Collective.
+
+        It forms the posterior covariance, which takes 12 N² bytes on each rank. For a larger field, use
+        ``Ensemble(np.exp(posterior.sample(count)), mass=problem.mass)``.
+        """
+        if not isinstance(posterior, Posterior):
+            raise InputError(f"from_posterior needs what matfree.posterior returns, not a {type(posterior).__name__}.")
+        model, fields = cls.__new__(cls), posterior.problem.fields
+        state = State(fields, posterior.workspace.setting.norm.given)
+        model.team, model._relative = fields.team, _tiled(covariance_of(posterior.workspace))
+        model._moments = _moments(state, fields.take(posterior.mean, "mean"), model._relative)
+        return model
+
+    def with_mean(self, mean: Any) -> "LogNormal":
+        """The model for another mean of G, such as the posterior mean for other data. It shares the covariance."""
+        model, state = copy.copy(self), self._moments.state
+        model._moments = _moments(state, self._log_mean(state, mean), self._relative)
+        return model
+
+    def _log_mean(self, state: State, mean: Any) -> Block:
+        return state.layout.take(mean.ravel() if getattr(mean, "shape", ()) == self._grid else mean, "mean")
 
     def _source(self, settings: Settings) -> KrylovSource:
         return KrylovSource(self._moments, settings)
@@ -87,10 +120,19 @@ def _indexable(covariance: Any, mean: Any) -> Any:
     return real_array(covariance, "covariance")
 
 
+def _tiled(covariance: Operator) -> Tiled:
+    """From products that may rest on iterative solves, and so be symmetric to a few digits only."""
+    matrix = _formed(covariance, "the covariance")
+    for row in range(len(matrix)):
+        matrix[row, :row] = matrix[:row, row] = (matrix[row, :row] + matrix[:row, row]) / 2
+    return Tiled(matrix, covariance.domain, max(SOLVER_RTOL, covariance.accuracy))
+
+
 def _formed(operator: Operator, name: str) -> np.ndarray:
     """The whole matrix on every rank."""
     space = operator.domain
-    require_memory(12 * space.size**2, f"Forming {name}", "Use an Ensemble of draws instead.")
+    limit = team_bytes(space.team) / space.team.size
+    require_memory(12 * space.size**2, f"Forming {name}", "Use an Ensemble of draws instead.", limit=limit)
     matrix = np.empty((space.size, space.size))
     for start in range(0, space.size, 64):
         matrix[start : start + 64] = space.gather(operator.apply(space.units(range(space.size)[start : start + 64]))).T

@@ -14,13 +14,13 @@ from matfree.operators.matrix import Matrix
 from matfree.parallel.collectives import team_of
 from matfree.riskaware.base import Settings
 from matfree.riskaware.krylov import CentralMoments, KrylovSource
-from matfree.riskaware.spectral import Posterior
+from matfree.riskaware.spectral import ExactModel
 from matfree.riskaware.state import State, require_covariance
 
 _TRACE_BY_PRODUCTS_UP_TO_SIZE = 2000
 
 
-class Moments(Posterior):
+class Moments(ExactModel):
     """A distribution known by its central moments, with the covariance as an operator.
 
     With ``Z = X − mean`` and ``q = Zᵀ M Z``:

@@ -16,7 +16,7 @@ from matfree.riskaware.ensemble import Ensemble
 from matfree.riskaware.sampled import Posteriors, SampledFrontier
 from matfree.riskaware.shares import Shares
 from matfree.riskaware.source import Source
-from matfree.riskaware.spectral import Posterior, SpectralFrontier
+from matfree.riskaware.spectral import ExactModel, SpectralFrontier
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Observations(Model):
 
         def build(index: int) -> bool:
             model = self._models[index] = given[index]() if callable(given[index]) else given[index]
-            if not isinstance(model, Posterior | Ensemble):
+            if not isinstance(model, ExactModel | Ensemble):
                 raise InputError(
                     f"The posterior of observation {self._labels[index]!r} must be a Discrete, LogNormal, Moments or "
                     f"Ensemble, but is a {type(model).__name__}."

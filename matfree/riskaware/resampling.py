@@ -12,10 +12,13 @@ _RESAMPLES = 1000
 _SIGNIFICANT = 4.0  # standard errors of a correlation
 
 
-def bootstrap_interval(value: float, strata: Sequence[np.ndarray], seed: int) -> tuple[float, float]:
+def bootstrap_interval(
+    value: float, strata: Sequence[np.ndarray], seed: int, *, lean: bool = True
+) -> tuple[float, float]:
     """A 95% bootstrap-t interval for a non-negative value, whose error is the sum of independent terms.
 
-    Terms are resampled within each stratum. Unlike a normal interval, this one follows their skew.
+    Terms are resampled within each stratum. Unlike a normal interval, this one follows their skew. Samples that missed
+    the tail are too low by a factor, so with `lean` the upper end moves towards that for the logarithm.
     """
     scale = max(float(np.abs(terms).max()) for terms in strata)
     if not scale:
@@ -32,6 +35,8 @@ def bootstrap_interval(value: float, strata: Sequence[np.ndarray], seed: int) ->
         return max(0.0, value), max(0.0, value)
     quantiles = np.quantile(errors / np.sqrt(np.maximum(variances, 1e-6 * variance)), [1 - _TAIL, _TAIL])
     low, high = value - scale * np.sqrt(variance) * quantiles
+    if lean and value > 0:
+        high += (high - value) * min(1.0, (high - value) / value)
     return max(0.0, float(low)), max(0.0, float(high))
 
 

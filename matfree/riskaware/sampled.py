@@ -17,6 +17,7 @@ from matfree.riskaware.resampling import bootstrap_interval
 from matfree.riskaware.shares import Shares
 
 _ZOOMS = 5
+_SAMPLES_PER_SQUARE_SKEWNESS = 200  # with fewer, the draws that give a narrow interval are those that missed the tail
 _WIDEST_SKEWNESS = 1 / 3  # half-width of the interval, as a share of d or of 1, whichever is larger
 
 
@@ -112,12 +113,18 @@ class SampledFrontier(Frontier):
     @cached_property
     def _skewness(self) -> tuple[float, float, float]:
         parts = self._shares.collect(lambda index: self._posteriors.part(index).draws.square_skewness())
-        squares = np.array([square for square, _ in parts])
-        strata = [share * terms for share, (_, terms) in zip(self._probabilities, parts, strict=True)]
-        if self._posteriors.probabilities is None:
-            strata = [squares / len(squares)]
+        squares, terms, sizes = zip(*parts, strict=True)
         square = float(self._probabilities @ squares)
-        low, high = bootstrap_interval(square, strata, self._seed)
+        if self._posteriors.probabilities is None:
+            strata = [np.array(squares) / len(squares)]
+        elif min(sizes) >= _SAMPLES_PER_SQUARE_SKEWNESS * square:
+            strata = [share * part for share, part in zip(self._probabilities, terms, strict=True)]
+        else:
+            raise InputError(
+                f"The samples cannot support the skewness d: they suggest {square**0.5:.3g}, and to see so long a tail "
+                f"takes over {_SAMPLES_PER_SQUARE_SKEWNESS * square:.0f} effective samples, not {min(sizes):.0f}."
+            )
+        low, high = bootstrap_interval(square, strata, self._seed, lean=False)
         # Where d² is lost in its noise, the correction can pass zero. The plug-in value, which errs upwards, cannot.
         value, low, high = np.sqrt([max(0.0, square), low, max(high, self._plug_in.moment(-3))])
         if (high - low) / 2 > _WIDEST_SKEWNESS * max(1.0, value):

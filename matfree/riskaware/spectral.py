@@ -18,7 +18,7 @@ _SEARCH_ALL_UP_TO_SIZE = 2000
 _SEARCH_FACTOR = 1e6
 
 
-class Posterior(Model):
+class ExactModel(Model):
     """One distribution whose moments are known."""
 
     @abstractmethod

@@ -11,6 +11,7 @@ from matfree.operators.base import Diagonal, Operator
 from matfree.operators.checks import require_symmetric_positive
 from matfree.operators.layout import Layout
 from matfree.operators.matrix import Matrix
+from matfree.parallel.machine import limit_blas_threads
 from matfree.parallel.space import Block
 
 _FACTOR_UP_TO_SIZE = 1000
@@ -31,6 +32,7 @@ class State:
 
     def __init__(self, layout: Layout, mass: Any, *, scalar: bool = False) -> None:
         self.layout, self.space, self.team, self._scalar = layout, layout.space, layout.team, scalar
+        limit_blas_threads(self.team)
         self.weights: Block | None = None
         self.matrix: Any = None
         if mass is None or is_petsc(mass, "Vec") or (not is_petsc(mass) and len(_shape(mass)) < 2):
@@ -39,12 +41,10 @@ class State:
             with self.team.together():
                 given = as_operator(mass, "mass")
             self.mass: Operator = layout.square(given, "mass")
-            if isinstance(given, Matrix):
-                if (given.matrix != 0).sum() == np.count_nonzero(given.diagonal()):
-                    self.weights = layout.take(given.diagonal(), "mass")
-                else:
-                    self.matrix = given.matrix
-                    require_covariance(given.matrix, "mass", definite=True)
+            self.weights = _diagonal(self.mass)
+            if self.weights is None and isinstance(given, Matrix):
+                self.matrix = given.matrix
+                require_covariance(given.matrix, "mass", definite=True)
         if self.weights is None:
             require_symmetric_positive(self.mass, "mass")
             return
@@ -65,6 +65,14 @@ class State:
         """Columns of `space` as rows in the caller's layout, or as numbers if the state is a scalar."""
         rows = self.layout.give(block).T
         return rows[:, 0] if self._scalar else rows
+
+
+def _diagonal(operator: Operator) -> Block | None:
+    """The diagonal, if two products show that there is nothing else."""
+    space = operator.domain
+    probe = space.random("normal", range(1), seed=0, stream="diagonal test")
+    sums, image = np.hsplit(operator.apply(np.hstack([space.zeros(1) + 1, probe])), 2)
+    return None if space.team.max((np.abs(image - sums * probe) > 1e-14 * np.abs(image)).any()) else sums.copy()
 
 
 def _shape(values: Any) -> tuple[int, ...]:
