@@ -46,19 +46,20 @@ class Ceiling:
             return self._prior_trace(self._norm.given)
 
     def level(self) -> Level | None:
-        """The most accurate value at hand, if there is one."""
+        """The most accurate value at hand, unless even that is mostly error."""
         levels = [self._since(int(rank), value, below, above, 0.0) for rank, value, below, above in self.anchors]
         if self.prior_trace is not None:
             levels.append(self._since(0, self.prior_trace[0], 0.0, 0.0, self.prior_trace[1]))
-        return min(levels, key=lambda level: level.half_width, default=None)
+        usable = (level for level in levels if level.half_width <= 0.2 * level.value)
+        return min(usable, key=lambda level: level.half_width, default=None)
 
     def _since(self, rank: int, value: float, below: float, above: float, error: float) -> Level:
         gain = self._basis.total("gain", rank)
         rounding = error + 16 * EPSILON * abs(value) + 4 * self._basis.prior.accuracy * gain
         return Level(value - gain, below, above, rounding)
 
-    def refine(self, tolerance: Tolerance, seed: int, memory: float, *, exact: bool = False) -> None:
-        """Estimate the trace from products with Γ_k."""
+    def refine(self, tolerance: Tolerance, seed: int, memory: float, *, exact: bool = False) -> bool:
+        """Estimate the trace from products with Γ_k, and tell whether that met the tolerance."""
         root = self._norm.root
         estimate = estimate_trace(
             root.T @ self._basis.covariance @ root,
@@ -72,3 +73,4 @@ class Ceiling:
         low, high = estimate.interval
         anchor = self._basis.rank, estimate.value, estimate.value - low, high - estimate.value
         self.anchors = np.vstack([self.anchors, anchor])
+        return estimate.converged

@@ -54,9 +54,13 @@ class ForwardMap(Operator):
             return (self._solver.sweeps or 0) - self.swept
         return self.domain.size - self.inputs.count if self.by_inputs else np.inf
 
+    @property
+    def is_tabulated(self) -> bool:
+        return not self.solves_to_tabulate
+
     def tabulate(self, width: int, after_step: Callable[[], None]) -> None:
         """Pay `solves_to_tabulate`, `width` at a time."""
-        while self.by_sweeps and self.solves_to_tabulate:
+        while self.by_sweeps and not self.is_tabulated:
             which = range(self.swept, self.swept + int(min(width, self.solves_to_tabulate)))
             numbers, rows = self._solver.sweep(which)
             self.rows.append(rows)
@@ -72,16 +76,16 @@ class ForwardMap(Operator):
 
     def apply(self, block: Block) -> Block:
         if self.by_inputs:
-            if self.solves_to_tabulate:
+            if not self.is_tabulated:
                 units = block / np.maximum(self.domain.norms(block), np.finfo(float).tiny)
                 self._remember(new_directions(self.inputs, units, 16 * EPSILON)[0])
             return self.outputs.combine(self.inputs.gram(block))
-        if self.solves_to_tabulate:
+        if not self.is_tabulated:
             return self._solver.apply(block)
         return self.rows.gram(block)[self.codomain.local_part(np.argsort(self.row_numbers))]
 
     def apply_transpose(self, block: Block) -> Block:
-        if self.solves_to_tabulate:
+        if not self.is_tabulated:
             return self._solver.apply_transpose(block)
         if self.by_inputs:
             return self.inputs.combine(self.outputs.gram(block))

@@ -36,7 +36,7 @@ class HessianSolve(ABC):
 
     def __init__(self, basis: Basis, x: Block, d: Block | None) -> None:
         self.basis, self._d, self.width = basis, d, x.shape[1]
-        # The pair (x − F̃ᵀu, d − u), where u is the data-space solution and y = C (x − F̃ᵀu).
+        # The pair (x − F̃ᵀu, −d − u), where u is the data-space solution and y = C (x − F̃ᵀu).
         self._field, self._data = basis.condition(x, basis.data.zeros(self.width) if d is None else -d)
         self.solution = basis.prior.apply(self._field)
         self.noise = basis.data.gram(self._data, self._data)
@@ -55,8 +55,9 @@ class HessianSolve(ABC):
     def advance(self, enough: np.ndarray | float = 0.0) -> bool:
         """Do the next piece of work, for the columns whose `errors` pass `enough`. False if rounding leaves none."""
 
-    def verify(self) -> None:  # noqa: B027 (most iterations have nothing to do)
-        """Make `errors` rest on true residuals."""
+    def verified_errors(self) -> np.ndarray:
+        """`errors`, from true residuals."""
+        return self.errors
 
 
 class BasisSolve(HessianSolve):
@@ -177,9 +178,10 @@ class PreconditionedSolve(HessianSolve):
         self._assess()
         return moved
 
-    def verify(self) -> None:
+    def verified_errors(self) -> np.ndarray:
         self._iteration.restart()
         self._assess()
+        return self.errors
 
     def _assess(self) -> None:
         fields, residual = self.basis.fields, self._iteration.residual

@@ -2,9 +2,9 @@
 
 from math import inf
 
-from matfree.bayes.forecast import Forecast
 from matfree.bayes.hessian import BasisSolve, HessianSolve
-from matfree.bayes.probes import ProbeBlock, Term
+from matfree.bayes.probes import Term
+from matfree.bayes.sampler import FINISHED, Sampler
 from matfree.bayes.verdict import Reading, Verdict
 from matfree.bayes.workspace import Progress, Workspace
 from matfree.errors import ConvergenceError
@@ -12,14 +12,12 @@ from matfree.stochastic.estimate import Step, Tolerance
 
 METHODS = ("auto", "exact", "lowrank", "hutchinson", "deflated")
 
-# Probes whose sampling error is this many tolerances are dropped: growing the basis is then cheaper than more of them.
-_HOPELESS = 1.2
-# A block is finished when its solves add this share of the tolerance.
-_FINISHED = 0.25
 # The share of the tolerance that PDE solves aim for while the prior's trace is still to be sampled.
 _PDE_SHARE = 0.7
 _MOST_PROBES = 10**6
 _MOST_UNIT_VECTORS = 20_000
+_AT_PRECISION = "rounding in the operators allows no narrower interval"
+_OUT_OF_BUDGET = "the budget of solves ran out"
 
 
 class Planner:
@@ -30,231 +28,187 @@ class Planner:
     ) -> None:
         self._work, self._target, self._tolerance = work, target, tolerance
         self._method, self._seed, self._budget = method, seed, budget
-        self._basis, self._blocks, self._before = work.basis, work.samples[method, seed], work.cost
-        self._solve: HessianSolve | None = None
-        self._forecast = Forecast()
+        self._basis, self._before = work.basis, work.cost
+        self._sampler = Sampler(work, target, tolerance, method, seed)
         self._preconditioned = method in ("auto", "hutchinson") and work.setting.preconditioner is not None
-        self._refined_at = -1
-        self._verdict: Verdict | None = None
+        self._ceiling_is_final = False
+        self._notes: dict[str, None] = {}
         self.history: list[Step] = []
-        self.notes: list[str] = []
 
     @property
     def _spent(self) -> int:
         return (self._work.cost - self._before).solves
 
+    def _affords(self, solves: float) -> bool:
+        return solves < inf and (solves <= self._budget - self._spent or self._work.setting.forward.is_tabulated)
+
     def _report(self) -> None:
         question = "Bayes risk" if self._target is Term.RISK else "estimator variance"
-        known = self._verdict is not None and self._verdict.reading.high < inf
-        estimate = (self._verdict.reading.value, self._verdict.reading.interval) if self._verdict and known else ()
+        estimate = (self.history[-1].value, self.history[-1].interval) if self.history else ()
         self._work.report(Progress(question, self._spent, *estimate))
 
     def run(self) -> Verdict:
+        """Work until the tolerance is met or nothing more can help."""
+        self._begin()
+        while True:
+            verdicts = self._verdicts()
+            best = min(verdicts, key=lambda verdict: verdict.reading.half_width)
+            reading = best.reading
+            if reading.high < inf:
+                self.history.append(Step(self._spent, reading.value, reading.interval))
+            self._report()
+            if self._tolerance.met(reading.value, reading.interval):
+                return best
+            # Unfinished solves and the prior's trace can be mended later, so the sampling error shows the way.
+            guide = min(verdicts, key=lambda verdict: verdict.reading.sampling).reading
+            if not (self._refine_ceiling(guide) or self._spend(guide) or self._refine_ceiling(guide, last=True)):
+                return best
+
+    def _begin(self) -> None:
         work = self._work
         if self._method == "exact" and self._budget == inf:
             work.require_room_to_complete()
         work.begin(self._report, self._budget)
-        if self._method == "exact" and work.solves_to_complete <= self._budget - self._spent:
+        if self._basis.complete or not self._affords(work.solves_to_complete):
+            return
+        if self._method == "exact":
             work.complete(self._report)
-        elif self._method == "auto" and self._is_exact_from_the_start():
-            self._finish_exactly(f"exact algebra takes only {work.solves_to_complete:.0f} solves")
-        while True:
-            self._verdict = verdict = self._judge()
-            reading = verdict.reading
-            if reading.high < inf and (self._blocks or self._basis.complete):
-                self.history.append(Step(self._spent, reading.value, reading.interval))
-            self._report()
-            if reading.high < inf and self._tolerance.met(reading.value, reading.interval):
-                return verdict
-            if not (self._refine_ceiling(reading) or self._spend(reading) or self._refine_ceiling(reading, last=True)):
-                return verdict
+        elif self._method == "auto" and (work.setting.is_small or work.columns_to_complete <= 3 * work.width):
+            self._finish_exactly("the problem is small enough for exact algebra")
 
-    def _judge(self) -> Verdict:
-        """The narrower of the two ways to read the samples, where the method allows both."""
-        work, blocks, target = self._work, self._blocks, self._target
+    def _verdicts(self) -> list[Verdict]:
+        """The ways to read the samples that the method allows."""
+        work, blocks = self._work, self._sampler.blocks
         if self._method == "hutchinson":
-            return Verdict(work, blocks, target, deflated=False)
-        deflated = Verdict(work, blocks, target, deflated=True, one_sided=self._method == "lowrank")
-        if self._method == "lowrank" or self._basis.complete or not blocks:
-            return deflated
-        plain = Verdict(work, blocks, target, deflated=False)
-        if self._tolerance.met(plain.reading.value, plain.reading.interval):
-            return min(deflated, plain, key=lambda verdict: verdict.reading.half_width)
-        return min(deflated, plain, key=lambda verdict: verdict.reading.sampling)
+            forms = [False]
+        else:
+            forms = [True] if self._method == "lowrank" or self._basis.complete or not blocks else [True, False]
+        return [Verdict(work, blocks, self._target, deflated=f, one_sided=self._method == "lowrank") for f in forms]
 
     def _refine_ceiling(self, reading: Reading, *, last: bool = False) -> bool:
         """Spend prior products on tr(M Γ_k), once PDE solves have done their share or can do no more."""
-        allowed, rest = self._tolerance.allowed(reading.value), reading.looseness + reading.sampling
+        work, allowed = self._work, self._tolerance.allowed(reading.value)
+        rest = reading.looseness + reading.sampling
         wanted = max(allowed - rest, allowed / 2, rest / 2 if last and rest < inf else 0.0)
-        if (
-            reading.ceiling <= wanted
-            or self._refined_at == self._basis.rank
-            or not (last or rest <= _PDE_SHARE * allowed)
-        ):
+        if reading.ceiling <= wanted or self._ceiling_is_final or not (last or rest <= _PDE_SHARE * allowed):
             return False
-        level = self._work.ceiling.level()
-        # The risk may be known only roughly, or not at all, so the tolerance stays relative.
-        size = max(reading.value, level.value if level and level.half_width < level.value else 0.0)
-        rtol = 0.9 * (wanted - min(wanted, self._tolerance.atol)) / size if size else 0.9 * self._tolerance.rtol
-        tolerance = Tolerance(rtol, 0.9 * min(wanted, self._tolerance.atol) if size else 0.9 * self._tolerance.atol)
-        exact = self._method == "exact" and self._work.fields.size <= _MOST_UNIT_VECTORS
-        self._work.ceiling.refine(tolerance, self._seed, self._work.spare_bytes, exact=exact)
-        self._refined_at = self._basis.rank
-        self._note("the prior's trace came from products with it, after deflation")
+        exact = self._method == "exact" and work.fields.size <= _MOST_UNIT_VECTORS
+        # A rough value first, from which the tolerance follows.
+        tolerance = Tolerance(0.1) if reading.ceiling == inf else Tolerance(1e-15, 0.9 * wanted)
+        reached = work.ceiling.refine(tolerance, self._seed, work.spare_bytes, exact=exact)
+        level = work.ceiling.level()
+        self._ceiling_is_final = not reached or level is None or level.half_width >= reading.ceiling
+        self._notes["products with the prior, deflated by the basis, gave its trace"] = None
         return True
 
     def _spend(self, reading: Reading) -> bool:
-        """Buy one step. False if none can help."""
-        work, basis, solve = self._work, self._basis, self._solve
+        """Buy one step of PDE solves. False if none can help."""
+        work, sampler = self._work, self._sampler
         allowed = self._tolerance.allowed(reading.value) * (_PDE_SHARE if reading.ceiling == inf else 1.0)
-        if basis.complete and self._method != "hutchinson":
-            return (
-                self._stop("the operator's own precision allows no narrower interval")
-                if not reading.ceiling > allowed
-                else False
-            )
-        if reading.looseness + reading.sampling <= 0.01 * reading.half_width < inf and self._blocks:
-            return self._stop("the operator's own precision allows no narrower interval")
-        if self._method == "auto" and (why := self._reason_to_finish(reading, allowed)):
-            self._finish_exactly(why)
+        is_exact = self._basis.complete and self._method != "hutchinson"
+        if is_exact or 10 * (reading.looseness + reading.sampling) <= reading.half_width < inf:
+            return False if reading.ceiling > allowed and not self._ceiling_is_final else self._stop(_AT_PRECISION)
+        if sampler.stalled and sampler.looseness > 2 * FINISHED * allowed:
+            return self._stop(_AT_PRECISION)
+        if self._method == "auto" and not sampler.is_midstep and self._take_short_cut():
             return True
-        if solve is not None and self._is_worth_continuing(solve, reading, allowed):
-            if solve.next_solves > self._budget - self._spent and work.setting.forward.solves_to_tabulate:
-                return self._stop("the budget of solves ran out")
-            self._advance(solve, allowed)
-            return True
-        if work.width > self._budget - self._spent and work.setting.forward.solves_to_tabulate:
-            return self._stop("the budget of solves ran out")
-        if self._method == "lowrank" and not basis.has_room(work.width):
-            return self._stop("the basis reached the memory limit")
-        if basis.spare.shape[1]:
-            spare, basis.spare = basis.spare, work.data.zeros(0)
+        if sampler.solve is not None and self._should_continue(sampler.solve, reading, allowed):
+            return self._advance(sampler.solve)
+        if self._basis.complete:
+            if self._may_sample(reading, allowed):
+                sampler.draw_free(int(min(sampler.probes / 8, self._budget - sampler.probes)))
+                return True
+            return False
+        if not self._affords(work.width):
+            return self._stop(_OUT_OF_BUDGET)
+        if self._basis.spare.shape[1]:
+            spare, self._basis.spare, sampler.solve = self._basis.spare, work.data.zeros(0), None
             work.absorb(spare)
             return True
         return self._draw(reading, allowed)
 
-    def _advance(self, solve: HessianSolve, allowed: float) -> None:
-        steps, moved = solve.steps, solve.advance()
-        self._blocks[-1] = self._blocks[-1].after(solve)
-        if not moved:
-            self._solve = None
-        elif isinstance(solve, BasisSolve) and solve.steps > steps:
-            self._forecast.observe(
-                self._basis.rank,
-                solve,
-                self._sampling_ratio(),
-                self._blocks[-1].looseness(self._target) / allowed if allowed else inf,
-            )
-
-    def _sampling_ratio(self) -> float:
-        """The newest block's sampling error in tolerances, as far as its solves have revealed it."""
-        block = self._blocks[-1]
-        plain, deflated = (block.present(self._target, form) for form in (False, True))
-        allowed = self._tolerance.allowed(plain.value)
-        width = min(high - low for low, high in (plain.interval(), deflated.interval()))
-        return width / 2 / allowed if allowed else inf
-
-    def _is_worth_continuing(self, solve: HessianSolve, reading: Reading, allowed: float) -> bool:
-        if not solve.steps or (isinstance(solve, BasisSolve) and solve.measured):
+    def _should_continue(self, solve: HessianSolve, reading: Reading, allowed: float) -> bool:
+        if self._basis.complete or self._sampler.is_midstep:
             return not self._basis.complete
         if self._method == "lowrank":
             return False
-        if self._method != "hutchinson" and self._basis.has_room(solve.width) and self._sampling_ratio() > _HOPELESS:
+        if self._method != "hutchinson" and self._sampler.is_outdated(solve):
             self._preconditioned = False
             return False
-        within_reach = reading.sampling < 0.9 * allowed
-        return self._blocks[-1].looseness(self._target) > (0.1 if within_reach else _FINISHED) * allowed
+        return self._sampler.looseness > (0.1 if reading.sampling < 0.9 * allowed else FINISHED) * allowed
 
-    def _draw(self, reading: Reading, allowed: float) -> bool:
-        """Start on fresh probes."""
-        work, blocks = self._work, self._blocks
-        self._solve = None
-        frozen = not self._basis.has_room(work.width) and not self._basis.complete
-        if frozen:
-            self._note(f"the memory limit froze the basis at {self._basis.rank} columns")
-        blocks[:-1] = [block for block in blocks[:-1] if block.looseness(self._target) <= 2 * _FINISHED * allowed]
-        probes = sum(block.width for block in blocks)
-        if (frozen or self._method == "hutchinson") and len(blocks) > 3:
-            if probes >= self._budget:
-                return self._stop("the budget ran out, with each probe counted as a solve")
-            needed = probes * (reading.sampling / allowed) ** 2 if allowed else inf
-            if needed > _MOST_PROBES and self._budget == inf:
-                advice = "raise memory_limit" if frozen else 'use method="auto"'
-                raise ConvergenceError(
-                    f"This tolerance would take about {needed:.1e} probes. Loosen it, set max_solves, or {advice}.",
-                    self.history[-1],
-                )
-        if self._basis.complete:  # probes are free of PDE solves, so judge them in batches
-            count = int(min(probes // 8, self._budget - probes))
-            width = max(work.width, min(work.wide_block, count)) if not blocks else work.width
-            for _ in range(max(1, count // width)):
-                blocks.append(ProbeBlock.start(work.start_solve(work.probes(width, self._seed))))
-            return True
-        preconditioned = self._preconditioned or frozen
-        self._solve = work.start_solve(work.probes(work.width, self._seed), preconditioned=preconditioned)
-        if not isinstance(self._solve, BasisSolve):
-            self._note("probes were solved with the given preconditioner")
-        blocks.append(ProbeBlock.start(self._solve))
-        if self._solve.next_solves <= self._budget - self._spent or not work.setting.forward.solves_to_tabulate:
-            self._advance(self._solve, allowed)
+    def _advance(self, solve: HessianSolve) -> bool:
+        if not self._affords(solve.next_solves):
+            return self._stop(_OUT_OF_BUDGET)
+        self._sampler.advance(solve)
         return True
 
-    def _is_exact_from_the_start(self) -> bool:
-        work = self._work
-        price, tabulated = work.solves_to_complete, not work.setting.forward.solves_to_tabulate
-        cheap = (
-            work.setting.is_small
-            or work.data.size - self._basis.rank <= 3 * work.width
-            or (price <= 3 * work.width and not tabulated and work.setting.forward.by_inputs)
-        )
-        return cheap and not self._basis.complete and price <= self._budget - self._spent
+    def _draw(self, reading: Reading, allowed: float) -> bool:
+        frozen = not self._basis.has_room(self._work.width)
+        if frozen:
+            self._notes[f"the memory limit froze the basis at {self._basis.rank} columns"] = None
+            if self._method == "lowrank" and self._sampler.blocks and self._sampler.blocks[-1].rank == self._basis.rank:
+                return False
+        if (frozen or self._method == "hutchinson") and not self._may_sample(reading, allowed):
+            return False
+        solve = self._sampler.draw(allowed, preconditioned=self._preconditioned or frozen)
+        if not isinstance(solve, BasisSolve):
+            self._notes["probes were solved with the given preconditioner"] = None
+        self._advance(solve)  # before the next verdict, so that a block is never judged on its prior alone
+        return True
 
-    def _reason_to_finish(self, reading: Reading, allowed: float) -> str:
-        """Why exact algebra is now the cheaper way, if it is."""
-        work, solve = self._work, self._solve
-        forward, left = work.setting.forward, self._budget - self._spent
-        if isinstance(solve, BasisSolve) and solve.measured:
-            return ""  # its directions are paid for, and count towards either way
-        expected = self._forecast.solves_left(work.data.size) if not self._preconditioned else self._spent
-        if forward.by_sweeps and 0 < forward.solves_to_tabulate <= min(left, max(expected, self._spent)):
+    def _may_sample(self, reading: Reading, allowed: float) -> bool:
+        """Guard a run in which only the number of probes can narrow the interval."""
+        probes = self._sampler.probes
+        if self._basis.complete and probes >= self._budget:
+            return self._stop("the budget ran out, with each probe counted as a solve")
+        if self._budget == inf and probes >= 32 and reading.sampling > allowed * (_MOST_PROBES / probes) ** 0.5:
+            advice = 'use method="auto"' if self._method == "hutchinson" else "raise memory_limit"
+            raise ConvergenceError(
+                f"This tolerance would take over {_MOST_PROBES:,} probes. Loosen it, set max_solves, or {advice}.",
+                self.history[-1] if self.history else None,
+            )
+        return True
+
+    def _take_short_cut(self) -> bool:
+        """Tabulate F, or finish by exact algebra, if the forecast makes that the cheaper way."""
+        work, forward = self._work, self._work.setting.forward
+        # A preconditioned run shows no spectrum. Switching once it has cost as much at worst doubles the price.
+        expected = self._spent if self._preconditioned else self._sampler.solves_left()
+        sweeps = forward.solves_to_tabulate
+        if forward.by_sweeps and 0 < sweeps <= max(expected, self._spent) and self._affords(sweeps):
             forward.tabulate(work.width, self._report)
-            self._note("the time stepper was tabulated, at one sweep for each sensor")
-        # With a table the solves are free, but each still brings a prior product and dense algebra.
-        free = not forward.solves_to_tabulate and work.solves_to_complete < inf
-        price = work.data.size - self._basis.rank if free and forward.by_sweeps else work.solves_to_complete
-        if work.solves_to_complete > left or price == inf:
-            return ""
-        if price <= max(expected, 2 * work.width):
-            return f"at rank {self._basis.rank} the spectrum promised more work than the {price:.0f} solves of exact algebra"
-        if work.solves_to_complete > left - 2 * work.width:
-            return "the budget was about to rule out exact algebra"
-        return ""
+            return True
+        if not self._affords(work.solves_to_complete):
+            return False
+        price, rank = work.columns_to_complete, self._basis.rank
+        # Going on loses only its forward solves, so unless the case is plain, wait while they are few.
+        is_early = rank + work.width <= 0.15 * (price + rank) + 18
+        is_plain = expected > 4 * price and rank >= 0.05 * (price + rank) + 16
+        if price <= 2 * work.width or (is_plain if is_early and not self._preconditioned else expected > price):
+            self._finish_exactly(f"at rank {rank}, going on looked dearer than the {price} columns of exact algebra")
+        elif not self._affords(work.solves_to_complete + 2 * work.width):
+            self._finish_exactly("the budget was about to rule out exact algebra")
+        return self._basis.complete
 
     def _finish_exactly(self, why: str) -> None:
-        self._solve = None
-        self._note(why)
+        self._sampler.solve, self._notes[why] = None, None
         self._work.complete(self._report)
 
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
-
     def _stop(self, why: str) -> bool:
-        self._note(why)
+        self._notes[why] = None
         return False
 
     def describe(self, verdict: Verdict) -> tuple[str, str]:
         """The method that gave the answer, and why."""
-        blocks, rank = self._blocks, self._basis.rank
-        probes = sum(block.width for block in blocks)
+        blocks, rank = self._sampler.blocks, self._basis.rank
         if verdict.deflated and self._basis.complete:
             chosen, how = "exact", f"a basis of {rank} columns holds all that the data say"
         elif not verdict.deflated or not any(block.rank for block in blocks):
-            chosen, how = "hutchinson", f"{probes} probes, without deflation"
-        elif self._method == "lowrank" or verdict.reading.looseness > 2 * verdict.reading.sampling:
+            chosen, how = "hutchinson", f"{self._sampler.probes} probes, without deflation"
+        elif self._method == "lowrank" or verdict.reading.looseness > verdict.reading.sampling:
             chosen, how = "lowrank", f"a basis of {rank} columns, with fresh probes to bound what it misses"
         else:
             chosen, how = "deflated", f"a basis of {blocks[-1].rank} columns, and probes for the rest"
-        if self._work.setting.forward.swept:
-            self._note("the time stepper was tabulated, at one sweep for each sensor")
-        return chosen if self._method == "auto" else self._method, "; ".join([how, *self.notes])
+        swept = ["one sweep for each sensor gave every row of F"] if self._work.setting.forward.swept else []
+        return chosen if self._method == "auto" else self._method, "; ".join([how, *swept, *self._notes])

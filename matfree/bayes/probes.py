@@ -1,6 +1,5 @@
 """What blocks of probes say about the Bayes risk and its two parts."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,6 +8,7 @@ import numpy as np
 
 from matfree.bayes.basis import Basis
 from matfree.bayes.hessian import HessianSolve
+from matfree.operators.base import EPSILON
 from matfree.stochastic.sampling import TAIL, Mean, weighted_sum
 
 
@@ -97,28 +97,22 @@ class Pooled:
 
 
 def weigh(blocks: Sequence[ProbeBlock], term: Term, deflated: bool) -> np.ndarray:
-    """Weights that come near the narrowest pooled interval. The last two blocks may be unfinished.
+    """Weights that come near the narrowest pooled interval.
 
-    Finished blocks that sample the same matrix get equal weights. Their own spreads rise with their means, so
-    weighting by those would bias the result.
+    Blocks that sample the same matrix get equal weights, unless one is far less finished than the rest. Their own
+    spreads rise with their means, so weighting by those would bias the result.
     """
-    finished = max(1, len(blocks) - 2)
-    typical = np.mean([block.looseness(term) for block in blocks[:finished]])
-    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for index, block in enumerate(blocks):
-        loose = block.looseness(term) > 3 * typical or len(blocks) <= 2 and _mostly_loose(block, term, deflated)
-        alike[block.rank if deflated else 0, index if loose else -1].append(index)
+    spreads = np.array([max(end.deviation for end in block.ends(term, deflated)) for block in blocks])
+    looseness = np.array([block.looseness(term) for block in blocks])
+    ranks = np.array([block.rank if deflated else 0 for block in blocks])
     errors = np.zeros(len(blocks))
-    for members in alike.values():
-        chosen = [blocks[index] for index in members]
-        spread = np.mean([max(end.deviation for end in block.ends(term, deflated)) ** 2 for block in chosen])
-        errors[members] = spread + len(members) * np.mean([block.looseness(term) for block in chosen]) ** 2
-    weights = errors.min() / errors if errors.min() > 0 else (errors == 0) * 1.0
+    for rank in np.unique(ranks):
+        alike = ranks == rank
+        spread, typical = (np.sort(values[alike])[(alike.sum() - 1) // 2] for values in (spreads, looseness))
+        errors[alike] = np.hypot(spread, alike.sum() ** 0.5 * np.maximum(looseness[alike], 3 * typical))
+    errors = np.maximum(errors, EPSILON * max(np.trace(blocks[-1].upper), 1e-280))
+    weights = (errors.min() / errors) ** 2
     return weights / weights.sum()
-
-
-def _mostly_loose(block: ProbeBlock, term: Term, deflated: bool) -> bool:
-    return block.looseness(term) > block.present(term, deflated).deviation
 
 
 def pool(blocks: Sequence[ProbeBlock], weights: np.ndarray, term: Term, basis: Basis, deflated: bool) -> Pooled:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from matfree.bayes.hessian import BasisSolve
 from matfree.bayes.workspace import Progress, Workspace
 from matfree.errors import ConvergenceError
 from matfree.linalg.orthogonal import orthonormal_range
@@ -80,39 +79,33 @@ class _Iteration:
     def _should_complete(self, waiting: int) -> bool:
         """Exact algebra wins once it costs no more than has been spent, or than one more step of every column."""
         work = self._work
-        price = work.solves_to_complete
-        if price < np.inf and work.setting.forward.by_sweeps and not work.setting.forward.solves_to_tabulate:
-            return work.data.size <= 2 * work.basis.rank
+        if work.solves_to_complete == np.inf:
+            return False
         spent = max((work.cost - self._before).solves, 2 * work.basis.rank)
-        return price < np.inf and (work.setting.is_small or price <= max(spent, 4 * waiting, work.width))
+        return work.setting.is_small or work.columns_to_complete <= max(spent, 4 * waiting, work.width)
 
     def run(self, x: Block, d: Block | None, waiting: int) -> tuple[Block, np.ndarray]:
-        work, run, verified, best = self._work, None, False, np.inf
+        """Solve one block, and return it with a bound on each column's error."""
+        work, run, last_verified = self._work, None, np.inf
         for _ in range(20 * min(work.data.size, work.fields.size) + 1000):
             if not work.basis.complete and self._should_complete(waiting):
                 work.complete(self._report)
                 run = None
             run = run or work.start_solve(x, d, preconditioned=True)
+            field, errors, enough = run.solution + self._offset, run.errors, np.zeros(run.width)
             if work.basis.complete:
-                return run.solution + self._offset, np.zeros(run.width)
-            enough: np.ndarray | float = 0.0
-            if np.isfinite(run.errors).all():
-                field, reach = run.solution + self._offset, self._error_per_residual()
+                return field, np.zeros(run.width)
+            if np.isfinite(errors).all():
                 allowed = self._rtol * np.minimum(self._sizes(field), self._sizes(run.solution))
-                if (reach * run.errors <= allowed).all():
-                    if verified or isinstance(run, BasisSolve):
-                        return field, reach * run.errors
-                    run.verify()
-                    # A true residual that has stopped falling is at the operator's precision.
-                    verified, best = True, min(best, np.inf)
-                    if run.errors.max() > best / 2:
-                        return field, reach * run.errors
-                    best = run.errors.max()
-                    continue
-                enough = allowed / reach
-            errors, verified = run.errors, False
+                enough = allowed / max(self._error_per_residual(), np.finfo(float).tiny ** 0.5)
+            if (errors <= enough).all():
+                errors = run.verified_errors()
+                # A true residual that has stopped falling is at the operator's precision.
+                if (errors <= enough).all() or errors.max() > last_verified / 2:
+                    return field, self._error_per_residual() * errors
+                last_verified = errors.max()
             if not run.advance(enough):
-                return run.solution + self._offset, self._error_per_residual() * errors
+                return field, self._error_per_residual() * errors
             self._report()
         raise ConvergenceError("A Hessian solve did not converge. Give the problem a preconditioner or more memory.")
 

@@ -53,51 +53,45 @@ class Verdict:
         self.reading = self.read(target)
 
     def read(self, term: Term) -> Reading:
-        basis, (risk, variance) = self._work.basis, term.value
         if not (self._exact or self._blocks):
-            level = self._work.ceiling.level()
-            most = inf if level is None else level.value + level.above + level.rounding
-            return Reading(
-                0.0 if level is None else level.value / (2 if term is Term.RISK else 4),
-                0.0,
-                most,
-                inf,
-                0.0,
-                most if level is None else 0.0,
-            )
+            return self._without_samples(term)
+        basis, (risk, variance) = self._work.basis, term.value
         pooled = _NOTHING if self._exact else pool(self._blocks, self._weights, term, basis, self.deflated)
-        below, above = pooled.margins(_REPEATED_TAIL if self._one_sided else TAIL)
-        low, high = pooled.low.value, pooled.high.value
-        if self.deflated and term is Term.RISK:  # the basis can only overstate the risk
-            low, high = min(low, 0.0), 0.0 if self._one_sided else min(high, 0.0)
-            below, above = min(pooled.low.value - below, 0.0), min(pooled.high.value + above, 0.0)
-            below, above = low - below, 0.0 if self._one_sided else above - high
+        low, high, below, above = self._ends(pooled, term)
         level = self._level() if self.deflated and risk else Level(0.0)
         base = level.value + (variance * basis.total("variance") if self.deflated else 0.0)
-        low, high = base + low, base + high
-        middle = max(0.0, (low + high) / 2)
-        own_variance = abs(basis.total("variance")) or middle
-        inexact = self._work.operator_error * (max(middle, own_variance) * own_variance) ** 0.5 + level.rounding
-        lowest = max(0.0, low - hypot(below, level.below) - inexact)
-        highest = max(0.0, high + hypot(above, level.above) + inexact)
-        value = (
-            (lowest + highest) / 2
-            if self._one_sided and term is Term.RISK and not self._exact and highest < inf
-            else middle
-        )
-        return Reading(value, lowest, highest, (high - low) / 2, (below + above) / 2, level.half_width)
+        middle = max(0.0, base + (low + high) / 2)
+        noise = abs(basis.total("variance")) or middle
+        inexact = self._work.operator_error * (max(middle, noise) * noise) ** 0.5 + level.rounding
+        lowest = max(0.0, base + low - hypot(below, level.below) - inexact)
+        highest = max(0.0, base + high + hypot(above, level.above) + inexact)
+        if self._one_sided and term is Term.RISK and highest < inf and not self._exact:
+            middle = (lowest + highest) / 2
+        return Reading(middle, lowest, highest, (high - low) / 2, (below + above) / 2, level.half_width)
+
+    def _ends(self, pooled: Pooled, term: Term) -> tuple[float, float, float, float]:
+        """The two ends that the solves allow, and the sampling error beyond each."""
+        low, high = pooled.low.value, pooled.high.value
+        below, above = pooled.margins(_REPEATED_TAIL if self._one_sided else TAIL)
+        if not (self.deflated and term is Term.RISK):
+            return low, high, below, above
+        # The basis can only overstate the risk.
+        lowest, low, high, highest = (min(end, 0.0) for end in (low - below, low, high, high + above))
+        return (low, 0.0, low - lowest, 0.0) if self._one_sided else (low, high, low - lowest, highest - high)
+
+    def _without_samples(self, term: Term) -> Reading:
+        level = self._work.ceiling.level()
+        if level is None:
+            return Reading(0.0, 0.0, inf, looseness=inf, ceiling=inf)
+        share = 0.5 if term is Term.RISK else 0.25
+        return Reading(share * level.value, 0.0, level.value + level.above + level.rounding, looseness=inf)
 
     def _level(self) -> Level:
         level = self._work.ceiling.level()
         if level is not None:
             return level
-        # Until the prior's trace is sampled, the last probes give its size.
-        rough = 0.0
-        if self._blocks:
-            last = self._blocks[-1]
-            rough = float(np.trace(last.upper + last.progress)) / last.width - self._work.basis.total("gain", last.rank)
-            rough = max(rough, float(np.trace(last.upper)) / last.width)
-        return Level(rough, inf, inf)
+        # Until the prior's trace is sampled, the last probes give its rough size.
+        return Level(self._blocks[-1].present(Term.RISK, False).value if self._blocks else 0.0, inf, inf)
 
     def terms(self) -> dict[Term, Reading]:
         """The risk and its two parts, which add up to it."""

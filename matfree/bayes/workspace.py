@@ -132,6 +132,12 @@ class Workspace:
             return np.inf
         return min(self.data.size - self.basis.rank, self.setting.forward.solves_to_tabulate)
 
+    @property
+    def columns_to_complete(self) -> int:
+        """The work of `complete`, in columns. A table makes them free of solves, but not of prior products."""
+        forward = self.setting.forward
+        return int(min(self.data.size - self.basis.rank, forward.solves_to_tabulate if forward.by_inputs else np.inf))
+
     def require_room_to_complete(self) -> None:
         if self.basis.complete:
             return
@@ -150,7 +156,7 @@ class Workspace:
         self.require_room_to_complete()
         if forward.solves_to_tabulate <= self.data.size - basis.rank or self.data.size > basis.capacity:
             forward.tabulate(self.width if forward.by_sweeps else width, after_step)
-        if forward.by_inputs and not forward.solves_to_tabulate:
+        if forward.by_inputs and forward.is_tabulated:
             for start in range(0, self.fields.size, width):
                 images = self.whiten.apply(forward.outputs.block(start, min(start + width, self.fields.size)))
                 units = images / np.maximum(self.data.norms(images), np.finfo(float).tiny)
