@@ -69,7 +69,8 @@ class PetscMatrix(Operator):
 
     def _product(self, block: Block, source: Space, target: Space, of_vector: Callable, of_block: Any) -> Block:
         self.require_unchanged()
-        if block.shape[1] > 1 and of_block:
+        # PETSc's sparse block product crashes on a rank that has rows of the result but none of the block.
+        if block.shape[1] > 1 and of_block and (all(source.ownership) or self.mat.getType() not in _AIJ):
             with guarded(self.team), ExitStack() as stack:
                 given = owned(stack, self.dense(source, np.array(block, dtype=float, order="F")))
                 result = np.array(owned(stack, of_block(given)).getDenseArray(readonly=True))
