@@ -20,6 +20,7 @@ import matfree
 from matfree.cli import options
 from matfree.cli.ending import BAD_INPUT, NOT_CONVERGED, guarded, quiet_stdout
 from matfree.cli.report import Report, check_outputs, save, show
+from matfree.parallel.collectives import world
 
 COMMANDS = {
     "risk": "estimate the Bayes risk, with an interval",
@@ -60,14 +61,18 @@ def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> in
 
     def run() -> int:
         words = [*([command] if command else []), *(sys.argv[1:] if argv is None else argv)]
-        args = _parser(words[0] if words else "").parse_args(words)
+        try:
+            args = _parser(words[0] if words else "").parse_args(words)
+        except SystemExit:  # the help or the version has been shown
+            return 0
         # PETSc prints its logs as the process ends, so a program never gets its standard output back.
         with quiet_stdout(restore=argv is not None) as stdout:
             check_outputs(args)
             report = import_module(f"matfree.cli.{args.command}").run(args)
-            status = show(report, args, stdout)  # first, so that a full disk does not cost the answer too
-            save(report, args, stdout)
-            return status
+            try:  # if either the report or the files cannot be written, the other still holds the answer
+                return world().once(show, report, args, stdout)
+            finally:
+                save(report, args, stdout)
 
     return guarded(run)
 

@@ -12,6 +12,7 @@ import matfree as mf
 from matfree.cli.model import build_model, group_of
 from matfree.cli.progress import progress_line
 from matfree.errors import InputError
+from matfree.io.numerals import DECIMAL_COMMA
 from matfree.parallel.collectives import world
 
 _PRIOR_FORMS = ("std", "covariance", "precision", "sqrt", "elliptic")
@@ -108,6 +109,8 @@ class Files:
 
         with suppress(ValueError):
             return float(spec)
+        if DECIMAL_COMMA.fullmatch(spec):
+            raise InputError(f"Write {spec} with a decimal point on the command line.")
         values = world().once(load_vector, spec, (size, 1), drop_missing, self.decimal)
         return float(values[0]) if len(values) == 1 and not np.ma.is_masked(values) else values
 

@@ -23,12 +23,8 @@ def guarded(run: Callable[[], int]) -> int:
         print(f"matfree: error: {error}", file=sys.stderr)
         return BAD_INPUT
     try:
-        with team.abort_unless_shared():
+        with team.abort_unless_shared(), no_exit():
             return run()
-    except SystemExit as leaving:  # argparse has shown the help or the version
-        if leaving.code:
-            raise
-        return 0
     except KeyboardInterrupt:
         if team.size > 1:  # the others may be waiting in MPI, where no signal handler runs
             failure.abort("matfree: interrupted\n" if team.rank == 0 else "", 128 + signal.SIGINT)
@@ -40,6 +36,15 @@ def guarded(run: Callable[[], int]) -> int:
             print(message, file=sys.stderr, flush=True)
         team.max(0)  # a launcher may end the job as soon as one rank has left
         return status
+
+
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """A model that calls `exit` has failed. Its rank must not leave quietly while the others wait for it."""
+    try:
+        yield
+    except SystemExit as leaving:
+        raise RuntimeError(f"The model called exit({leaving.code!r}).") from leaving
 
 
 def _verdict(error: Exception) -> tuple[int, str]:
@@ -66,10 +71,14 @@ def quiet_stdout(*, restore: bool) -> Iterator[Callable[[str], None]]:
         encoding = original.encoding or "utf-8"
         original.flush()
         os.dup2(saved, 1)
-        with suppress(BrokenPipeError):  # as after `| head`
-            original.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            original.flush()
-        os.dup2(2, 1)
+        try:
+            with suppress(BrokenPipeError):  # as after `| head`
+                original.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                original.flush()
+        except OSError as error:
+            raise errors.InputError(f"Cannot write to standard output: {error.strerror}.") from error
+        finally:
+            os.dup2(2, 1)
 
     try:
         with redirect_stdout(sys.stderr):

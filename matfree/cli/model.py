@@ -11,6 +11,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 import matfree as mf
+from matfree.cli.ending import no_exit
 from matfree.cli.options import MODELS
 from matfree.errors import InputError, MatfreeError, MissingDependencyError, require_module
 from matfree.parallel.collectives import group_communicator, team_of, world
@@ -50,13 +51,12 @@ def _foreign_code(group: Any) -> Iterator[None]:
     team = world()
     with team.together(), team_of(group).abort_unless_shared():
         try:
-            yield
+            with no_exit():
+                yield
         except MatfreeError:
             raise
-        except (Exception, SystemExit) as error:
+        except Exception:
             with team.abort_unless_shared():
-                if isinstance(error, SystemExit):
-                    raise RuntimeError(f"The model called exit({error.code!r}).") from error
                 raise
 
 

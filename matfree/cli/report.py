@@ -101,20 +101,19 @@ def save(report: Report, args: Namespace, write: Callable[[str], None]) -> None:
         if getattr(args, name, None):
             getattr(report, name)(getattr(args, name))
     saved = [path for name in _OUTPUTS if (path := getattr(args, name, None))]
-    if saved and world().rank == 0 and not (args.json or args.quiet):
-        write(f"Wrote {', '.join(saved)}\n")
+    if saved and not (args.json or args.quiet):
+        world().once(write, f"Wrote {', '.join(saved)}\n")
 
 
 def show(report: Report, args: Namespace, write: Callable[[str], None]) -> int:
-    """Print the report from the first rank, and return the exit status."""
-    if world().rank == 0:
-        if args.json:
-            write(json.dumps(plain(report.summary), allow_nan=False) + "\n")
-        elif not args.quiet:
-            write(report.text.rstrip() + "\n")
-        if report.warning or not report.converged:
-            warning = report.warning or "not converged: the result is less accurate than was asked."
-            print(f"matfree: {warning}", file=sys.stderr)
+    """Print the report, and return the exit status. For the first rank alone."""
+    if args.json:
+        write(json.dumps(plain(report.summary), allow_nan=False) + "\n")
+    elif not args.quiet:
+        write(report.text.rstrip() + "\n")
+    if report.warning or not report.converged:
+        warning = report.warning or "not converged: the result is less accurate than was asked."
+        print(f"matfree: {warning}", file=sys.stderr)
     return report.status if report.status is not None else 0 if report.converged else NOT_CONVERGED
 
 

@@ -1,6 +1,6 @@
 """Compute the posterior mean and the pointwise variance, and save them as the HDF5 datasets mean and variance.
 
-The mean is solved to a relative error of 1e-6, and --rtol is for the variance.
+The mean is solved to a relative error of 1e-6, and the accuracy options are for each entry of the variance.
 
 examples:
   matfree solve --forward F.mtx --data y.csv --noise-std 0.01 --prior-std 1 --output result.h5
@@ -24,7 +24,7 @@ from matfree.errors import InputError
 
 def add_options(parser: ArgumentParser) -> None:
     options.add_problem(parser)
-    options.add_accuracy(parser, without=("atol", "method", "seed", "max-solves"))
+    options.add_accuracy(parser, without=("method",))
     options.add_output(
         parser, plot="draw the mean and the standard deviation", export="write the fields for ParaView (.vtu)"
     )

@@ -47,8 +47,12 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
             server.stdin.flush()
             result, error = pickle.load(server.stdout)
         except BaseException as failure:
+            ended = isinstance(failure, EOFError | OSError | pickle.UnpicklingError)
+            status = server.wait() if isinstance(failure, EOFError) else 0
             _stop()
-            if isinstance(failure, EOFError | OSError | pickle.UnpicklingError):
+            if status:  # the server itself outlives any damage in a file
+                raise InputError(f"the process that reads such files failed, with status {status}.") from None
+            if ended:
                 raise InputError("the file is damaged: the library that reads it crashed or never ended.") from None
             raise
     if error is not None:
@@ -89,4 +93,5 @@ def _stop() -> None:
     server = _servers.pop(os.getpid(), None)
     if server is not None:
         with suppress(OSError), server:
-            os.killpg(server.pid, signal.SIGKILL)
+            if server.returncode is None:
+                os.killpg(server.pid, signal.SIGKILL)

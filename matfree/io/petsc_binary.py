@@ -38,9 +38,9 @@ class Stored:
         offset = self.start + self.index_bytes * int(first)
         return np.fromfile(self.path, f">i{self.index_bytes}", count, offset=offset).astype(np.int64)
 
-    def values(self) -> np.ndarray:
-        count = math.prod(self.shape) if self.entries is None else self.entries
-        return np.fromfile(self.path, ">f8", count, offset=self.end - 8 * count).astype(float)
+    def values(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        rest = (math.prod(self.shape) if self.entries is None else self.entries) - first
+        return np.fromfile(self.path, ">f8", rest if count is None else count, offset=self.end - 8 * rest).astype(float)
 
 
 def read_petsc(source: Source) -> Any:
@@ -49,7 +49,7 @@ def read_petsc(source: Source) -> Any:
     require_room(stored.shape, entries=stored.entries)
     if stored.entries is None:
         return stored.values().reshape(stored.shape)
-    _check_indices(stored)
+    _check_entries(stored)
     rows = stored.shape[0]
     parts = stored.values(), stored.integers(rows, stored.entries), np.r_[0, np.cumsum(stored.integers(0, rows))]
     return checked_sparse(scipy.sparse.csr_array(parts, shape=stored.shape))
@@ -61,7 +61,7 @@ def loadable(source: Source, index_bytes: int, memory: int) -> Path | None:
     if stored.entries is None or stored.start != 4 * index_bytes or stored.index_bytes != index_bytes:
         return None
     require_memory(24 * stored.entries + 16 * sum(stored.shape), "the matrix", limit=memory)
-    return stored.path if _check_indices(stored) else None
+    return stored.path if _check_entries(stored) else None
 
 
 def _find(source: Source) -> Stored:
@@ -89,8 +89,8 @@ def _find(source: Source) -> Stored:
     return objects[int(source.choose([str(place + 1) for place in range(len(objects))], "object")) - 1]
 
 
-def _check_indices(stored: Stored) -> bool:
-    """Refuse row lengths and columns that are out of range, and tell whether the columns of each row ascend."""
+def _check_entries(stored: Stored) -> bool:
+    """Refuse lengths, columns and values that are out of range, and tell whether the columns of each row ascend."""
     (rows, columns), seen, ascending = stored.shape, 0, True
     for first in range(0, rows, _ROWS_AT_A_TIME):
         lengths = stored.integers(first, min(_ROWS_AT_A_TIME, rows - first))
@@ -102,6 +102,8 @@ def _check_indices(stored: Stored) -> bool:
         if outside.any():
             row, column = owners[outside][0], indices[outside][0]
             raise InputError(f"the file is damaged: row {row} has column {column}, but there are {columns} columns.")
+        for entry in np.flatnonzero(~np.isfinite(stored.values(seen, len(indices))))[:1]:
+            raise InputError(f"the value at index ({owners[entry]}, {indices[entry]}) is not finite.")
         ascending &= bool(np.all((np.diff(indices) > 0) | (np.diff(owners) > 0)))
         seen += len(indices)
     if seen != stored.entries:

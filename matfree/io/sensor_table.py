@@ -103,8 +103,8 @@ def _columns(table: Table) -> tuple[int | None, list[int]]:
             raise InputError(f"line {table.lines[0]} has {table.width} columns. Add a header such as sensor,x,y.")
         return label, axes
     keys = [key(name) for name in table.names]
-    found = ([table.find(name) for name in names if name in keys] for names in _AXES)
-    axes = [column for column in next((columns for columns in found if columns), []) if column != named]
+    system = next((names for names in _AXES if names[0] in keys), ())  # without an x, a y holds data
+    axes = [column for name in system if name in keys and (column := table.find(name)) != named]
     if named is not None:
         return named, axes
     others = [column for column in table.columns if column not in axes]

@@ -174,12 +174,10 @@ def _find_header(rows: list[list[str]], wanted: set[str], separator: str) -> tup
 
     def is_text(row: list[str]) -> bool:
         cells = [row[place] for place in numeric if place < len(row)]
-        if len(row) != width and 0 in numeric and row[0] and not is_value(row[0]):
-            return True  # a title such as "Survey 2024"
-        if (sum(map(_is_word, cells)) > 1 and len(rows) == 2) or (
-            _YEAR_AND_WORDS.match(" ".join(row)) and len(row) != width
-        ):
-            return True
+        if len(row) != width and ((0 in numeric and _is_word(row[0])) or _YEAR_AND_WORDS.match(" ".join(row))):
+            return True  # a title such as "Survey 2024" or "2024 survey of wells"
+        if len(rows) == 2 and sum(map(_is_word, cells)) > 1:
+            return True  # a title that happens to be as long as the one row below it
         return not any(map(is_value, cells)) and (any(cells) or len(row) == 1 < width)
 
     def is_clean(row: list[str]) -> bool:

@@ -19,6 +19,7 @@ from matfree.cli.report import plain
 
 ROOT = Path(__file__).resolve().parents[2]
 HEAT = "risk --model heat --size 8 --set sensors=4 --set times=2 --set steps=2"
+EXITING = "type('F', (), dict(shape=(1, 1), matvec=lambda *_: sys.exit(0), rmatvec=lambda *_: sys.exit(0)))()"
 NOISY_MODEL = """
 import atexit, ctypes, os
 import numpy as np
@@ -50,7 +51,7 @@ def test_help_loads_no_heavy_library():
         "import sys; from matfree.cli import *; [main([*c.split(), '-h']) for c in sys.argv[1:]]; print(*sys.modules)"
     )
     loaded = program("-c", script, "", *COMMANDS).stdout.splitlines()[-1].split()
-    assert "matfree.cli.risk" in loaded
+    assert {f"matfree.cli.{command}" for command in COMMANDS} <= set(loaded)
     assert not {"scipy", "h5py", "mpi4py", "matplotlib"} & set(loaded)
 
 
@@ -150,6 +151,7 @@ def test_a_model_gets_only_what_was_given_and_can_import_its_neighbours(matfree)
     [
         ("1 / 0", 1, 'm.py", line 3, in build'),
         ("raise SystemExit(0)", 1, "called exit(0)"),
+        (f"return mf.InverseProblem({EXITING}, mf.GaussianPrior(std=1), noise_std=1)", 1, "called exit(0)"),
         ("return 3", 2, "must return an InverseProblem or a Case, not int"),
         ("raise mf.ConvergenceError('stalled')", 3, "stalled"),
         ("raise KeyboardInterrupt", 130, "interrupted"),
@@ -157,7 +159,7 @@ def test_a_model_gets_only_what_was_given_and_can_import_its_neighbours(matfree)
     ],
 )
 def test_exit_statuses_tell_the_endings_apart(matfree, body, status, message):
-    Path("m.py").write_text(f"import matfree as mf\ndef build(comm):\n    {body}\n")
+    Path("m.py").write_text(f"import sys, matfree as mf\ndef build(comm):\n    {body}\n")
     run = matfree("risk --model m.py:build --json --output r.h5", status)
     assert message in run.err
     assert ("Traceback" in run.err) == (status == 1)
@@ -182,6 +184,7 @@ def test_exit_statuses_tell_the_endings_apart(matfree, body, status, message):
         ("risk --model heat --memory-limit lots", "such as 500MB"),
         ("risk --model heat --size 8 --memory-limit 1kB", "would need"),
         ("risk --model heat --size 1e6", "would need"),
+        ("risk --model heat --size 8 --noise-std 0,01", "decimal point"),
         ("risk --model heat --prior-mean 1", "needs a prior"),
         ("risk --forward m.py --prior-std 1", "needs --noise-std"),
         ("risk --model m.py --output old.h5", "exists already"),

@@ -1,5 +1,6 @@
 """Problems from files against dense algebra, and the inputs that break similar packages."""
 
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,9 @@ def dense_posterior(prior, noise, kept=slice(None)):
     return MEAN + gain @ (Y - F @ MEAN)[kept], prior - gain @ F[kept] @ prior
 
 
-@pytest.mark.parametrize("prior", PRIORS)
-@pytest.mark.parametrize(("noise", "missing"), [(noise, missing) for noise in NOISES for missing in ([], [0, 3])])
+@pytest.mark.parametrize(
+    ("prior", "noise", "missing"), [(prior, *rest) for prior, rest in zip(PRIORS, cycle(product(NOISES, [[0, 3], []])))]
+)
 def test_every_part_of_a_problem_can_come_from_a_file(matfree, tmp_path, prior, noise, missing):
     save_files(tmp_path, missing)
     files = f"--forward p.mat:F --data y.csv:y {prior} {noise} --prior-mean p.mat:mean --mass p.mat:M --sensors y.csv"

@@ -174,8 +174,9 @@ def test_values_that_are_not_finite_are_named_or_masked(tmp_path):
     with pytest.raises(mf.InputError, match="index 1 is nan"):
         read_vector(tmp_path / "y.npy")
     assert read_vector(tmp_path / "y.npy", drop_missing=True).tolist() == [1, None, 3]
-    with pytest.raises(mf.InputError, match=r"index \(1, 0\)"):
-        read_matrix(written(tmp_path, "csc.npz", np.array([[1, 0], [np.inf, 2]])))
+    for name in ("csc.npz", "dense.npy", "petsc.bin"):
+        with pytest.raises(mf.InputError, match=r"index \(1, 0\)"):
+            read_matrix(written(tmp_path, name, np.array([[1, 0], [np.inf, 2]])))
 
 
 def huge_npy(path):
