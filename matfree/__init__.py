@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that `matfree --help` does not wait for SciPy.
 _HOMES = {
     "Case": "bayes.case",
+    "Information": "bayes.information",
+    "information_gain": "bayes.information",
     "Variance": "bayes.pointwise",
     "Posterior": "bayes.posterior",
     "posterior": "bayes.posterior",
@@ -26,6 +28,13 @@ _HOMES = {
     "estimator_variance": "bayes.risk",
     "mse": "bayes.risk",
     "prior_samples": "bayes.samples",
+    "Spectrum": "bayes.spectrum",
+    "spectrum": "bayes.spectrum",
+    "Choice": "design.choices",
+    "Path": "design.path",
+    "regularization_path": "design.path",
+    "Design": "design.sensors",
+    "place_sensors": "design.sensors",
     "Cost": "stochastic.estimate",
     "Estimate": "stochastic.estimate",
     "trace": "stochastic.trace",
@@ -37,6 +46,8 @@ __all__ += list(_HOMES)
 
 if TYPE_CHECKING:
     from matfree.bayes.case import Case as Case
+    from matfree.bayes.information import Information as Information
+    from matfree.bayes.information import information_gain as information_gain
     from matfree.bayes.pointwise import Variance as Variance
     from matfree.bayes.posterior import Posterior as Posterior
     from matfree.bayes.posterior import posterior as posterior
@@ -52,6 +63,13 @@ if TYPE_CHECKING:
     from matfree.bayes.risk import estimator_variance as estimator_variance
     from matfree.bayes.risk import mse as mse
     from matfree.bayes.samples import prior_samples as prior_samples
+    from matfree.bayes.spectrum import Spectrum as Spectrum
+    from matfree.bayes.spectrum import spectrum as spectrum
+    from matfree.design.choices import Choice as Choice
+    from matfree.design.path import Path as Path
+    from matfree.design.path import regularization_path as regularization_path
+    from matfree.design.sensors import Design as Design
+    from matfree.design.sensors import place_sensors as place_sensors
     from matfree.stochastic.estimate import Cost as Cost
     from matfree.stochastic.estimate import Estimate as Estimate
     from matfree.stochastic.trace import trace as trace

@@ -35,10 +35,17 @@ class VarianceCeiling:
         self._setting, self._basis, self._space, self._seed = setting, basis, basis.fields, seed
         known = setting.prior.diagonal()
         self._value = np.zeros(self._space.local_size) if known is None else known[:, 0]
-        self._error = np.full(self._space.local_size, np.inf) if known is None else 16 * EPSILON * self._value
+        self._error = np.full(self._space.local_size, np.inf) if known is None else self._precision(known) * self._value
         self._rank, self._drawn = 0, 0
         self._pilot: Pair | None = None
         self.sampled = False
+
+    def _precision(self, diagonal: Block) -> float:
+        """The relative error of the prior's diagonal. It comes from another factorization than the products do."""
+        space = self._space
+        units = space.units(np.unique(np.linspace(0, space.size - 1, 4).astype(int)))
+        stated, found = space.dots(units, diagonal * units), space.dots(units, self._basis.prior.apply(units))
+        return 16 * EPSILON + 10 * float(quotient(abs(stated - found), np.maximum(stated, found)).max())
 
     def read(self) -> tuple[np.ndarray, np.ndarray, bool]:
         """The values, their errors, and whether some are mere guesses from a few samples."""

@@ -63,18 +63,13 @@ class _Evidence:
     """What is known of the variances, at this rank's entries. It outlasts the call."""
 
     def __init__(self, work: Workspace, seed: int) -> None:
-        self.seed, self._basis, self._rank, self._drawn = seed, work.basis, work.basis.rank, 0
+        self.seed, self._basis, self._rank = seed, work.basis, work.basis.rank
         self.ceiling = VarianceCeiling(work.setting, work.basis, seed)
         zeros = np.zeros(work.fields.local_size)
         self.guess, self.bound = zeros, zeros + inf  # of the missing part, from the last test
         self.missing, self._missing_squares, self.corrections = zeros, zeros, 0  # sums over pooled corrections
         self.squares, self.samples = zeros, 0  # sums over posterior samples
         self.bias = 0.0  # relative, from the samples' solves
-
-    def columns(self, count: int) -> range:
-        """Numbers for random columns that have not been used."""
-        self._drawn += count
-        return range(self._drawn - count, self._drawn)
 
     def follow_basis(self) -> None:
         gain, self._rank = gain_since(self._basis, self._rank), self._basis.rank
@@ -158,10 +153,11 @@ class _Search:
         return int(self._team.sum(mask.sum()))
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
-        question, known, spent, refined_at = self._question, self._known, False, None
+        question, known, spent, refined_at = self._question, self._known, False, (-1, -1)
+        if self._work.setting.is_small:
+            question.complete_if_cheaper()
         while True:
-            ceiling, ceiling_error, rough = known.ceiling.read() if refined_at else self._start()
-            refined_at = refined_at or (-1, -1)
+            ceiling, ceiling_error, rough = known.ceiling.read()
             known.follow_basis()
             value, error = known.read(ceiling, ceiling_error)
             question.report()
@@ -181,11 +177,6 @@ class _Search:
                 spent = not self._spend(
                     share, float(self._team.max(quotient(error, self._allowed(value)).max(initial=0)))
                 )
-
-    def _start(self) -> tuple[np.ndarray, np.ndarray, bool]:
-        if self._work.setting.is_small:
-            self._question.complete_if_cheaper()
-        return self._known.ceiling.read()
 
     def _spend(self, allowed: np.ndarray, worst: float) -> bool:
         """Buy one step with PDE solves. False if none can help."""
@@ -209,7 +200,7 @@ class _Search:
             self._test(allowed)
             return False
         scales, start = quotient(np.ones_like(allowed), allowed), basis.rank
-        signs = work.fields.random("signs", known.columns(work.width), seed=known.seed, stream="variance")
+        signs = work.fields.random("signs", self._question.fresh(work.width), seed=known.seed, stream="variance")
         images = basis.forward.apply(basis.covariance.apply(np.sqrt(scales)[:, None] * signs))
         total = float((work.data.norms(self._question.outside(images)) ** 2).mean())
         added = work.absorb(images)
@@ -229,7 +220,7 @@ class _Search:
         if not self._question.affords(work.width):
             return inf
         known.follow_basis()
-        probes = work.data.random("normal", known.columns(work.width), seed=known.seed, stream="variance")
+        probes = work.data.random("normal", self._question.fresh(work.width), seed=known.seed, stream="variance")
         pulled = basis.forward.apply_transpose(self._question.outside(probes))
         known.guess = row_squares(basis.covariance.apply(pulled)) / work.width
         known.bound = known.guess * understatement(work.width, _REPEATED_TAIL)
@@ -255,7 +246,7 @@ class _Search:
             self._tolerance.rtol, self._tolerance.atol / (float(self._team.max(ceiling.max(initial=0))) or 1)
         )
         bias = _SOLVER_SHARE * min(relative, 1.0)
-        pair = draw(work.setting, self._basis, known.columns(work.width), known.seed, "variance")
+        pair = draw(work.setting, self._basis, self._question.fresh(work.width), known.seed, "variance")
         found = correction(question, pair, bias, work.width)
         if found is not None:
             known.add(pair[0] - found[0], found[0], quotient(np.ones_like(allowed), allowed))

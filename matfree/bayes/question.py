@@ -30,7 +30,7 @@ class Question:
         self.work.report(Progress(self._name, self.cost.solves, value, interval))
 
     def affords(self, solves: float) -> bool:
-        return not self.work.setting.forward.solves_to_tabulate or self.cost.solves + solves <= self.budget
+        return self.work.setting.forward.is_tabulated or self.cost.solves + solves <= self.budget
 
     def complete_if_cheaper(self, expected_solves: float = 0.0) -> bool:
         """Complete the basis if that costs no more than is expected, or than it has cost so far. True if complete.
@@ -40,12 +40,15 @@ class Question:
         work, basis = self.work, self.basis
         price = work.solves_to_complete
         if not basis.complete and price < inf and self.affords(price):
-            # With a table the solves are free, but each column still brings a prior product and dense algebra.
-            effort = work.data.size - basis.rank if work.setting.forward.by_sweeps and not price else price
-            last_chance = not self.affords(price + 3 * work.width)
+            effort, last_chance = work.columns_to_complete, not self.affords(price + 3 * work.width)
             if work.setting.is_small or last_chance or effort <= max(expected_solves, 2 * basis.rank, work.width):
                 work.complete(self.report)
         return basis.complete
+
+    def fresh(self, count: int) -> range:
+        """Numbers for random columns. None is given twice, since a probe that shaped the basis cannot also test it."""
+        self.work.probes_drawn += count
+        return range(self.work.probes_drawn - count, self.work.probes_drawn)
 
     def stores(self, columns: int) -> bool:
         """Whether a Hessian solve for this many columns adds its directions to the basis."""
@@ -71,7 +74,7 @@ class Question:
             if ((run.errors**2 if d is not None else np.diag(run.gap)) <= enough).all():
                 if verified or isinstance(run, BasisSolve) or not self.affords(run.next_solves):
                     return run, True
-                run.verify()
+                run.verified_errors()
                 verified = True  # once: a residual that drifts again is at the operator's precision
                 continue
             if not self.affords(run.next_solves):
