@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator, SuperLU, splu
 from benchmarks.peers.harness import CACHE
 
 STEPS, TIME_STEP, DIFFUSIVITY = range(10, 41, 2), 0.1, 1e-3
-SENSORS, NOISE = 80, 1.3e-3
+SENSORS, NOISE = 80, 1e-2  # then 0.1% of the risk takes about 100 eigenpairs
 GAMMA, DELTA = 1.0, 8.0  # the prior's A is δ − γΔ, with a Robin boundary
 
 

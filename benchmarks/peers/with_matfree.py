@@ -62,7 +62,9 @@ def trace_error(products: int) -> float:
 
 def trace(operator: str, side: int, products: int) -> dict[str, Any]:
     A, exact = black_box(operator, side)
-    seconds, result = timed(mf.trace, A, matvecs=products)
+    seconds, result = min(
+        (timed(mf.trace, A, matvecs=products, seed=seed) for seed in range(2)), key=lambda run: run[0]
+    )
     return {"seconds": seconds, "error": abs(result.value / exact - 1), "solves": result.cost.forward}
 
 

@@ -23,6 +23,7 @@ class Forms:
     captured: np.ndarray  # the trace of the approximation without probe i
     missed: np.ndarray  # probes i and j on what the approximation without both of them misses
     changes: np.ndarray  # sample i, less its value when probe j is left out too
+    gain: float = 0.0  # what the last probe adds to the trace of a Nyström approximation, on average
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Samples:
     captured: float = 0.0  # the part of their mean that is not sampled
     level: float = 0.0  # the mean eigenvalue of what is missed
     decay: float = 0.0  # the trace of what is missed falls like this power of the number of probes
+    gain: float = 0.0
 
     @classmethod
     def centred(cls, forms: Forms, identity: Forms, size: int) -> "Samples":
@@ -43,28 +45,35 @@ class Samples:
         level = remainder * count / float(np.trace(identity.missed))
         gram = forms.missed - level * identity.missed + np.diag(forms.captured + level * (size - identity.captured))
         decay = count * _pair_mean(forms.missed**2) / remainder**2 if remainder**2 else 0.0
-        return cls(gram, forms.changes - level * identity.changes, float(forms.captured.mean()), level, decay)
+        changes, gain = forms.changes - level * identity.changes, forms.gain - level * identity.gain
+        return cls(gram, changes, float(forms.captured.mean()), level, decay, gain)
 
     def __neg__(self) -> "Samples":
-        return Samples(-self.gram, -self.changes, -self.captured, -self.level, self.decay)
+        return Samples(-self.gram, -self.changes, -self.captured, -self.level, self.decay, -self.gain)
 
     def _covariance(self, other: "Samples") -> float:
-        return 2 * _pair_mean(self.gram * other.gram) / len(self.gram) + _pair_mean(self.changes * other.changes.T)
+        """Of the two means, erring high. The unbiased form can be negative, and a mixture would seek that out."""
+        dependence = _pair_mean((self.changes + self.changes.T) * (other.changes + other.changes.T)) / 4
+        return 2 * _pair_mean(self.gram * other.gram) / len(self.gram) + dependence
 
     def blended(self, other: "Samples") -> "Samples":
         """The mixture with the least variance. Where two estimators are about as good, it beats both."""
         gap = Samples(other.gram - self.gram, other.changes - self.changes)
         spread = gap._covariance(gap)
         share = float(np.clip(-gap._covariance(self) / spread, 0, 1)) if spread > 0 else 0.0
-        return replace(self, gram=self.gram + share * gap.gram, changes=self.changes + share * gap.changes)
+        gram, changes = self.gram + share * gap.gram, self.changes + share * gap.changes
+        return replace(self, gram=gram, changes=changes, gain=(1 - share) * self.gain)
 
     def averaged(self) -> "Deflated":
         independent, count = Mean.of_gram(self.gram), len(self.gram)
-        variance = independent.deviation**2 + max(0.0, _pair_mean(self.changes * self.changes.T))
+        # On a steep spectrum, one unlucky draw makes every sample too small, and the pairs then say little. The gain
+        # does not feel that draw, and the covariance is about twice its square.
+        variance = independent.deviation**2 + max(self.gain**2, _pair_mean(self.changes * self.changes.T))
+        skewness = float(np.copysign(independent.skewness, self.gain)) if self.gain else independent.skewness
         worth = count * independent.deviation**2 / variance if variance else count
         # Dependent samples also tell less about their own spread.
         freedom = min(independent.freedom, max(3.0, worth * (worth - 1) / 4))
-        mean = replace(independent, deviation=variance**0.5, freedom=freedom)
+        mean = Mean(independent.value, variance**0.5, skewness, freedom)
         return Deflated(mean, worth, self.captured, self.level, self.decay)
 
 
@@ -101,7 +110,7 @@ def nystrom_forms(core: np.ndarray, factor: np.ndarray | None, ridge: float) -> 
     missed = -cosines / sines / np.sqrt(np.outer(pivots, pivots))
     np.fill_diagonal(missed, 1 / pivots - ridge)
     changes = _second_direction(weights, cosines, sines) - cosines**2 / sines / pivots[:, None]
-    return Forms(float((half**2).sum()) - np.diag(weights), missed, changes)
+    return Forms(float((half**2).sum()) - np.diag(weights), missed, changes, float(np.diag(weights).mean()))
 
 
 class Projections:

@@ -113,6 +113,11 @@ def test_intervals_cover_without_padding():
     assert np.median(padding) < 2
 
 
+def test_a_steep_spectrum_is_covered_though_its_samples_all_err_together():
+    values = 0.3 ** np.arange(100)
+    assert study(operator_with(values), values.sum(), 150, rtol=1e-3)[1] >= 0.94
+
+
 def test_a_budget_alone_is_spent_and_with_a_tolerance_is_a_cap():
     A = operator_with(spectra()["power law 2"])
 
