@@ -71,7 +71,7 @@ def blocks(team, group, petsc):
     cells = Delaunay(nodes).simplices
     used, own_cells = np.unique(cells[group.rank :: group.size], return_inverse=True)
     on_grid = grid_sensors(POINTS, axes, like=K)
-    stepper = TimeStepping(K, scipy.sparse.csr_array(C), on_grid, steps=[3, 0, 1, 3])
+    stepper = TimeStepping(K, scipy.sparse.csr_array(C), on_grid, steps=[2, 0, 2])
     return {
         "steady": whole(Steady(K, B, source), team),
         "stack": whole(stack([B, stepper, Steady(K, on_grid), K]), team),

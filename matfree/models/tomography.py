@@ -13,7 +13,7 @@ from matfree.operators.adapt import as_operator
 from matfree.operators.arrays import whole_number
 from matfree.parallel.space import Space
 
-_CROSSINGS_AT_ONCE = 2**16
+_CROSSINGS_AT_ONCE = 2**13
 
 
 def build(

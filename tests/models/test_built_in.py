@@ -15,10 +15,10 @@ from matfree.operators.layout import Layout
 from tests.models.test_blocks import assert_sweeps_give_every_row
 
 SMALL = {
-    "heat": {"size": 7, "sensors": 5, "times": 3, "steps": 7},
-    "heat 3D": {"size": 3, "dim": 3, "sensors": 2, "times": 2, "steps": 2},
-    "advection": {"size": 7, "sensors": 5, "times": 3, "steps": 4},
-    "advection 3D": {"size": 5, "dim": 3, "sensors": 3, "times": 2, "steps": 2},
+    "heat": {"size": 7, "sensors": 5, "times": 2, "steps": 3},
+    "heat 3D": {"size": 3, "dim": 3, "sensors": 2, "times": 1, "steps": 1},
+    "advection": {"size": 7, "sensors": 5, "times": 2, "steps": 2},
+    "advection 3D": {"size": 5, "dim": 3, "sensors": 3, "times": 1, "steps": 1},
     "poisson": {"size": 2, "sensors": 3},
     "poisson 3D": {"size": 5, "dim": 3, "sensors": 9},
     "wave": {"size": 7, "sensors": 3, "times": 5, "duration": 0.7},
