@@ -4,15 +4,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from matfree.bayes.norm import adopt, spread
 from matfree.errors import InputError
-from matfree.linalg.explicit import dense_matrix
+from matfree.linalg.explicit import dense_matrix, rescaled
 from matfree.linalg.roots import Positive
-from matfree.operators.base import Diagonal, Function, Operator
+from matfree.operators.base import Diagonal, Operator
+from matfree.operators.factorization import combine
 from matfree.operators.layout import Layout
-from matfree.operators.matrix import Matrix
+from matfree.parallel.grid import Grid
 from matfree.parallel.space import Block
 
 _NAME = "The noise covariance"
@@ -83,33 +83,21 @@ class Noise:
             return self.whiten
         # Cutting the dropped observations loose leaves a block diagonal matrix, whose roots keep the blocks apart.
         covariance = self._covariance.operator
-        if isinstance(covariance, Matrix):
-            whole = space.gather(kept)[:, 0]
-            mask, loose = (
-                scipy.sparse.diags_array(part) for part in (whole, (1 - whole) * covariance.matrix.diagonal())
-            )
-            cut: Operator = Matrix(mask @ covariance.matrix @ mask + loose, _NAME)
-        else:
-            cut = _Cut(spread(covariance, self._layout), kept)
+        native = Grid(space.team, covariance.domain, space).to_native(kept)
         with space.team.together():
-            inverse_root = Positive(cut, _NAME, definite=True, rtol=_ROOT_RTOL).inverse_root
+            inverse_root = Positive(_cut(covariance, native), _NAME, definite=True, rtol=_ROOT_RTOL).inverse_root
         return Diagonal(space, kept) @ spread(inverse_root, self._layout) @ Diagonal(space, kept)
 
 
-class _Cut(Function):
-    """A covariance in which the observations that are not kept correlate with nothing."""
-
-    def __init__(self, covariance: Operator, kept: Block) -> None:
-        space, self._diagonal = covariance.domain, covariance.diagonal()
-        loose = self._diagonal
-        if loose is None:  # any value within the spectrum will do
-            probe = space.random("signs", range(1), seed=0, stream="noise level")
-            loose = space.dots(probe, covariance.apply(probe)) / space.size
-        rest = (1 - kept) * loose
-        super().__init__(space, space, lambda x: kept * covariance.apply(kept * x) + rest * x, parts=(covariance,))
-
-    def diagonal(self) -> Block | None:
-        return self._diagonal
+def _cut(covariance: Any, kept: Block) -> Any:
+    """The covariance in which the observations that are not kept correlate with nothing. Collective."""
+    space = covariance.domain
+    mask = Diagonal(space, kept)
+    if masked := rescaled(covariance, mask):
+        return combine([(1.0, masked), (1.0, Diagonal(space, (1 - kept) * covariance.diagonal()))], _NAME)
+    probe = space.random("signs", range(1), seed=0, stream="noise level")
+    level = space.dots(probe, covariance.apply(probe)) / space.size  # any value within the spectrum will do
+    return mask @ covariance @ mask + Diagonal(space, (1 - kept) * level)
 
 
 def _is_vector(candidate: Any) -> bool:

@@ -120,7 +120,9 @@ def lanczos_power(operator: Operator, power: float, rtol: float, name: str) -> O
         for count, (vectors, alpha, beta) in enumerate(_lanczos(operator, block), start=1):
             alphas.append(alpha)
             betas.append(beta)
-            stored = [*stored, vectors] if count <= room else []
+            stored.append(vectors)
+            if count > room:  # a second pass will make them again
+                stored.clear()
             if beta.any() and count < due:
                 continue
             older, due = weights, int(1.25 * count) + 5

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from matfree.bayes.norm import adopt
+from matfree.bayes.priors import mesh
 from matfree.bayes.priors.base import Covariance, StructuredPrior, non_negative, snapshot
 from matfree.bayes.priors.cosine import GridCovariance, laplacian_symbol
 from matfree.bayes.priors.inverse import InverseCovariance
-from matfree.bayes.priors.mesh import ScaledCovariance, exact_variance, fitted_variance, mesh_factors
 from matfree.errors import InputError
 from matfree.operators.adapt import as_operator
 from matfree.operators.arrays import positive_number, real_array, whole_number
@@ -46,9 +46,9 @@ class MaternPrior(StructuredPrior):
     dimension
         d, the dimension of the mesh: 1, 2 or 3.
     boundary_mass
-        The matrix of ∫ uv over the boundary. With it, a Robin condition and about 50 solves bring the standard
-        deviation within a few percent of `std`, at any size. Without it the standard deviation is exact, but one rank
-        must factor the whole matrix, and the correlation near the boundary is too long.
+        The matrix of ∫ uv over the boundary. It adds a Robin condition, without which the correlation near the
+        boundary is too long. It also lets meshes beyond 300,000 nodes in 2D or 30,000 in 3D reach `std` to a few
+        percent from 67 solves. Otherwise `std` is exact, for which one rank factors the whole matrix once.
     """
 
     def __init__(
@@ -117,16 +117,17 @@ class MaternPrior(StructuredPrior):
         return GridCovariance(self._shape, eigenvalues, whole, self._periodic)
 
     def _on_mesh(self, layout: Layout, std: Block) -> Covariance:
-        robin = "boundary_mass" in self._matrices
+        fitted = "boundary_mass" in self._matrices and layout.space.size > mesh.EXACT_NODES[self._dimension]
         with layout.team.together():
-            outer, middle = mesh_factors(self._kappa, **self._matrices)
+            outer, middle = mesh.mesh_factors(self._kappa, **self._matrices)
             inner = InverseCovariance(outer, middle)
-            if robin:
-                variance = fitted_variance(outer.inverse, middle.operator, self._kappa, self._dimension)
+            if fitted:
+                stiffness = self._matrices["stiffness"]
+                variance = mesh.fitted_variance(outer, stiffness, middle.operator, self._kappa, self._dimension)
+        if not fitted:
+            variance = mesh.exact_variance(inner, layout.team)
         std = self._std_in(outer.space, layout, std) + outer.space.zeros(1)
-        if robin:
-            return ScaledCovariance(inner, std / np.sqrt(variance), None)
-        return ScaledCovariance(inner, std / np.sqrt(exact_variance(inner, layout.team)), std**2)
+        return mesh.ScaledCovariance(inner, std / np.sqrt(variance), None if fitted else std**2)
 
 
 def _spacing(shape: tuple[int, ...], spacing: Any, extent: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The Matérn covariance on a finite-element mesh, scaled to the variance that was asked for."""
 
 import logging
-from itertools import combinations_with_replacement
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from matfree.bayes.priors.base import Covariance, Trace, diagonal_trace, on_one_space
 from matfree.bayes.priors.inverse import InverseCovariance
 from matfree.errors import InputError, TooLargeError
-from matfree.linalg.explicit import FEW_COLUMNS, rescaled, unit_blocks
+from matfree.linalg.explicit import rescaled
 from matfree.linalg.roots import Positive
 from matfree.operators.base import Diagonal, Operator
 from matfree.operators.factorization import combine
@@ -18,8 +18,11 @@ from matfree.parallel.space import Block, Space
 
 _log = logging.getLogger(__name__)
 
-_ROBIN = 0.6  # ∂u/∂n + 0.6 κ u = 0 keeps the variance near a flat wall closest to that far from it
-_FITTED_NODES = 48
+_ROBIN = 0.6  # with ∂u/∂n + 0.6 κ u = 0, the field near a wall is close to the field far from it
+_FITTED_NODES = 64
+# Meshes up to these sizes, by dimension, get their exact variance within seconds. Sizes decide, and not the solver or
+# the memory at hand, so that a prior is the same on every layout.
+EXACT_NODES = {1: 1_000_000, 2: 300_000, 3: 30_000}
 
 
 def mesh_factors(
@@ -38,43 +41,53 @@ def exact_variance(covariance: InverseCovariance, team: Team) -> Block:
     """The diagonal, in the covariance's own space. Collective."""
     space = covariance.operator.domain
     whole = covariance.whole_diagonal(team)
-    if whole is not None:
-        return space.local_part(whole)
-    if space.size > FEW_COLUMNS:
+    if whole is None:
         raise TooLargeError(
             f"The variance of a Matérn prior on this mesh of {space.size} nodes is too costly to compute exactly. "
-            "Pass boundary_mass, with which the boundary is corrected from a few solves."
+            "Pass boundary_mass, with which a large mesh is corrected from a few solves."
         )
-    return sum((units * covariance.operator.apply(units)).sum(axis=1, keepdims=True) for _, units in unit_blocks(space))
+    return space.local_part(whole)
 
 
-def fitted_variance(inverse: Operator, mass: Operator, kappa: float, dimension: int) -> Block:
+def fitted_variance(outer: Positive, stiffness: Operator, mass: Operator, kappa: float, dimension: int) -> Block:
     """The diagonal of A⁻¹MA⁻¹, from its exact values at a few nodes. Collective.
 
     It varies with the nearness of walls and with the size of the elements. Solves with a constant source feel the
-    first, and the mass matrix shows the second, so its logarithm is close to a quadratic in those.
+    first, and the matrices' diagonals show the second, so its logarithm is close to a quadratic in those.
     """
-    space = inverse.domain
-    field, features = 1 + space.zeros(1), [1 + space.zeros(1)]
+    space, inverse = outer.space, outer.inverse
+    fields = [1 + space.zeros(1)]
     for _ in range(3):
-        field, last = kappa**2 * inverse.apply(mass.apply(field)), field
-        features.append(last - field)
-    sizes: Any = mass.diagonal()
-    features.append(np.tanh(kappa * abs(sizes) ** (1 / dimension)))
-    design = np.hstack([left * right for left, right in combinations_with_replacement(features, 2)])
-    nodes = _far_apart(space, np.hstack(features[1:]))
+        fields.append(kappa**2 * inverse.apply(mass.apply(fields[-1])))
+    volumes: Any = mass.diagonal()
+    squared_slope = abs(2 * fields[1] * stiffness.apply(fields[1]) - stiffness.apply(fields[1] ** 2)) / (4 * volumes)
+    features = [
+        fields[0],
+        *(before - after for before, after in pairwise(fields)),
+        np.tanh(np.sqrt(squared_slope / kappa**2 + 1e-4)),  # the constant keeps the root from magnifying rounding
+        np.tanh(kappa * volumes ** (1 / dimension)),
+        np.sqrt(kappa**2 * volumes / outer.operator.diagonal()),
+    ]
+    table = np.hstack(features)
+    nodes = _far_apart(space, table[:, 1:])
     rows, values = [], []
     for start in range(0, len(nodes), 8):
         units = space.units(nodes[start : start + 8])
         responses = inverse.apply(units)
-        rows.append(space.gram(units, design))
+        rows.append(space.gram(units, table))
         values.append(np.log(space.dots(responses, mass.apply(responses))))
-    known, exact = np.vstack(rows), np.concatenate(values)
+    exact, samples = np.concatenate(values), np.vstack(rows)
+    left, right = np.triu_indices(len(features))
+    design = samples[:, left] * samples[:, right]
     # A little damping keeps the fit from following differences that the features do not explain.
-    damping = 1e-3 * np.eye(design.shape[1])[1:]
-    fit = space.team.once(np.linalg.lstsq, np.vstack([known, damping]), np.append(exact, 0 * damping[:, 0]), None)[0]
-    _log.info("Matérn prior: the std is within %.1f%% at the fitted nodes", 50 * abs(known @ fit - exact).max())
-    return np.exp(np.clip(design @ fit, exact.min() - 0.1, exact.max() + 0.1))[:, None]
+    damping = 3e-3 * np.eye(len(left))[1:]
+    form = np.zeros((len(features),) * 2)
+    system = np.vstack([design, damping]), np.append(exact, np.zeros(len(damping)))
+    form[left, right] = space.team.once(np.linalg.lstsq, *system, None)[0]
+    misfit = abs(design @ form[left, right] - exact).max()
+    _log.info("Matérn prior: the std is within %.1f%% at the %d fitted nodes", 50 * misfit, len(nodes))
+    fitted = np.einsum("ij,ij->i", table @ form, table)[:, None]
+    return np.exp(np.clip(fitted, exact.min() - 0.1, exact.max() + 0.1))
 
 
 def _far_apart(space: Space, features: Block) -> np.ndarray:

@@ -1,0 +1,110 @@
+"""Priors, noise and norms are the same on every layout, and every rank refuses a bad one."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from matfree.bayes.noise import Noise
+from matfree.bayes.norm import Norm
+from matfree.bayes.priors import EllipticPrior, GaussianPrior, MaternPrior, mesh
+from matfree.errors import InputError
+from matfree.operators.adapt import as_operator
+from matfree.operators.layout import Layout
+from matfree.parallel.collectives import group_communicator, team_of
+from mpi_tests.launch import on_ranks
+from tests.bayes.prior_cases import assert_close, elements, petsc
+
+
+def setting(comm, groups, shape):
+    team = team_of(comm)
+    group = group_communicator(team, groups) if groups < team.size else None
+    kind = sp.csr_array if group is None else lambda matrix: petsc(matrix, group)
+    matrices = elements(*shape)
+    return Layout(team, as_operator(kind(matrices[1]), "M").domain), kind, *matrices
+
+
+def image(operator):
+    return operator.codomain.gather(operator.apply(operator.domain.random("normal", range(2), seed=0, stream="test")))
+
+
+def measure(comm, groups, shape):
+    layout, kind, stiffness, mass, boundary = setting(comm, groups, shape)
+    size, outer = mass.shape[0], stiffness + 30 * mass
+    std, matrices = np.linspace(1, 2, size), {"stiffness": kind(stiffness), "mass": kind(mass), "dimension": len(shape)}
+    mesh.EXACT_NODES = dict.fromkeys((1, 2), 0)
+    priors = {
+        "std": GaussianPrior(std=std),
+        "covariance": GaussianPrior(covariance=kind(outer)),
+        "precision": GaussianPrior(precision=kind(outer)),
+        "sqrt": GaussianPrior(sqrt=kind(sp.hstack([outer, mass]))),
+        "elliptic": EllipticPrior(kind(outer), kind(mass)),
+        "mixed": EllipticPrior(kind(outer), mass),
+        "grid": MaternPrior(std, 0.5, shape=shape, extent=1),
+        "mesh": MaternPrior(std, 0.5, **matrices),
+        "fitted": MaternPrior(std, 0.5, boundary_mass=kind(boundary), **matrices),
+    }
+    norms = [Norm(layout, given) for given in (None, kind(mass), mass + boundary)]
+    fields, traces = {}, {}
+    for name, prior in priors.items():
+        placed = prior.place(layout)
+        fields |= {(name, "covariance"): image(placed.covariance), (name, "root"): image(placed.root())}
+        chosen = {"precision": [0], "mixed": [1], "mesh": [0], "fitted": [1]}.get(name, range(3))  # these factor often
+        traces |= {(name, index): placed.trace(norms[index].given) for index in chosen}
+        fields[name, "diagonal"] = layout.space.gather(placed.diagonal())
+        if name != "sqrt":
+            fields[name, "precision"] = image(placed.precision())
+    for name, matrix in [("well conditioned", mass), ("ill conditioned", stiffness + mass)]:
+        noise = Noise(layout, covariance=kind(matrix))
+        partial = noise.whiten_without(layout.space.local_part(np.arange(size)[:, None] % 7 == 1))
+        fields |= {(name, "whiten"): image(noise.whiten), (name, "color"): image(noise.color)}
+        fields |= {(name, "gaps"): image(partial), (name, "norm"): image(Norm(layout, kind(matrix)).root)}
+    return fields, traces
+
+
+def refusals(comm, groups):
+    layout, kind, stiffness, mass, _ = setting(comm, groups, (6, 6))
+    last = np.eye(1, 36, 35)[0]
+    attempts = {
+        "negative at index 35": lambda: GaussianPrior(std=layout.native.local_part(1 - 2 * last)).place(layout),
+        "negative eigenvalue": lambda: GaussianPrior(covariance=kind(stiffness - 1e-4 * mass)).place(layout),
+        "singular": lambda: GaussianPrior(precision=kind(stiffness)).place(layout),
+        "not symmetric": lambda: Norm(layout, kind(mass + 1e-4 * sp.eye_array(36, k=-34))),
+        "positive": lambda: Noise(layout, std=1 - last),
+    }
+    if layout.team.size > 1:
+        attempts["same on every rank"] = lambda: EllipticPrior((1 + comm.rank) * mass, mass).place(layout)
+    for cause, attempt in attempts.items():
+        with pytest.raises(InputError, match=cause):
+            attempt()
+
+
+SHAPES = [(3,), (15, 14)]  # the first leaves ranks empty
+
+
+def everything(comm, groups):
+    refusals(comm, groups[-1])
+    return [measure(comm, *pair) for pair in zip(groups, SHAPES, strict=True)]
+
+
+@cache
+def serial_results():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mesh, "EXACT_NODES", {})
+        return everything(None, (1, 1))
+
+
+@pytest.mark.parametrize(
+    "groups", [pytest.param((4, 4), id="4x1"), pytest.param((1, 2), id="1x4, 2x2", marks=pytest.mark.petsc)]
+)
+def test_every_layout_gives_the_serial_answers(groups):
+    results = on_ranks(4, everything, groups)
+    for result in results:
+        for (fields, traces), (first_fields, first), serial in zip(result, results[0], serial_results(), strict=True):
+            assert traces == first
+            for key, (value, error) in traces.items():
+                assert abs(value - serial[1][key][0]) <= error + serial[1][key][1] + 1e-11 * value < 1e-7 * value, key
+            for key, field in fields.items():
+                np.testing.assert_array_equal(field, first_fields[key])
+                assert_close(field, serial[0][key], 1e-8)
