@@ -18,6 +18,7 @@ from matfree.parallel.space import Block
 _FACTORS = ("cholesky", "lu")
 _MUMPS_OUT_OF_MEMORY = (-5, -7, -13, -19)
 _MUMPS_OUT_OF_WORKSPACE = (-8, -9, -14, -15, -17, -20)
+_SPARE_WORKSPACE = (20, 100, 400, 1600)  # percent; pivoting can outgrow what the analysis of MUMPS foresaw
 
 
 def has_options(prefix: str) -> bool:
@@ -51,15 +52,20 @@ class PetscInverse(Operator):
                 mat.scale(0.5)
             if definite:
                 mat.setOption(PETSc.Mat.Option.SPD, True)
-            self._ksp = ksp = PETSc.KSP().create(mat.getComm())
-            ksp.setOptionsPrefix(prefix)
-            ksp.setOperators(mat)
+            for spare_percent in _SPARE_WORKSPACE:
+                self._ksp = ksp = PETSc.KSP().create(mat.getComm())
+                ksp.setOptionsPrefix(prefix)
+                ksp.setOperators(mat)
+                with _default_options(prefix, {**self._defaults(facts, factor), "mat_mumps_icntl_14": spare_percent}):
+                    ksp.setFromOptions()
+                    ksp.setUp()
+                if spare_percent == _SPARE_WORKSPACE[-1] or _mumps_status(ksp) not in _MUMPS_OUT_OF_WORKSPACE:
+                    break
+                ksp.destroy()  # PETSc never retries a factor that has failed
             mat.destroy()  # the solver holds it now
-            with _default_options(prefix, self._defaults(facts, factor)):
-                ksp.setFromOptions()
-                self.method = f"{ksp.getType()} with {ksp.getPC().getType()}"
-                self.is_direct = ksp.getType() == "preonly" and ksp.getPC().getType() in _FACTORS
-                self.failed = not _set_up(ksp, name)
+            self.method = f"{ksp.getType()} with {ksp.getPC().getType()}"
+            self.is_direct = ksp.getType() == "preonly" and ksp.getPC().getType() in _FACTORS
+            self.failed = not _pivots_are_sound(ksp, name)
         self.failed = bool(operator.team.max(self.failed))
 
     def _defaults(self, facts: Survey, factor: bool) -> dict[str, object]:
@@ -135,26 +141,25 @@ def _default_options(prefix: str, defaults: dict[str, object]) -> Iterator[None]
             del options[key]
 
 
-def _set_up(ksp: Any, name: str) -> bool:
-    """Build the preconditioner, and tell whether its pivots were sound."""
-    ksp.setUp()
+def _mumps_status(ksp: Any) -> int | None:
     pc = ksp.getPC()
-    if pc.getType() == "cholesky" and pc.getFactorSolverType() == "petsc":  # it is LDLᵀ, and takes negative pivots
-        return not pc.getFailedReason() and not pc.getFactorMatrix().getInertia()[0]
-    if pc.getType() not in _FACTORS or pc.getFactorSolverType() != "mumps":
-        return not pc.getFailedReason()
-    factor = pc.getFactorMatrix()
-    for spare_percent in (100, 400, 1600):  # pivoting can outgrow what the analysis foresaw
-        if factor.getMumpsInfog(1) in _MUMPS_OUT_OF_WORKSPACE:
-            factor.setMumpsIcntl(14, spare_percent)
-            ksp.getOperators()[0].stateIncrease()
-            pc.setFailedReason(0)
-            pc.setUp()
-    status = factor.getMumpsInfog(1)
+    is_mumps = pc.getType() in _FACTORS and pc.getFactorSolverType() == "mumps"
+    return pc.getFactorMatrix().getMumpsInfog(1) if is_mumps else None
+
+
+def _pivots_are_sound(ksp: Any, name: str) -> bool:
+    pc, status = ksp.getPC(), _mumps_status(ksp)
     if status in _MUMPS_OUT_OF_MEMORY + _MUMPS_OUT_OF_WORKSPACE:
-        advice = f"Use more ranks, or multigrid: -{ksp.getOptionsPrefix() or ''}pc_type gamg"
+        advice = f"Use more ranks, or multigrid: -{ksp.getOptionsPrefix()}pc_type gamg"
         raise TooLargeError(f"{name} could not be factored: MUMPS ran out of memory (error {status}). {advice}")
-    return status >= 0 and not (pc.getType() == "cholesky" and factor.getMumpsInfog(12))  # counts negative pivots
+    if pc.getFailedReason() or (status or 0) < 0:
+        return False
+    if pc.getType() != "cholesky":
+        return True
+    # Both of these compute LDLᵀ, and so merely count the negative pivots.
+    if status is not None:
+        return not pc.getFactorMatrix().getMumpsInfog(12)
+    return pc.getFactorSolverType() != "petsc" or not pc.getFactorMatrix().getInertia()[0]
 
 
 def mumps_log_ratios(operator: PetscMatrix, pair: Any, steps: Sequence[float]) -> list[float] | None:
@@ -175,7 +180,8 @@ def mumps_log_ratios(operator: PetscMatrix, pair: Any, steps: Sequence[float]) -
                 mat.assemble()
                 mat.setOption(PETSc.Mat.Option.SPD, True)
                 ksp.setOperators(mat)
-                if not _set_up(ksp, operator.name):
+                ksp.setUp()
+                if not _pivots_are_sound(ksp, operator.name):
                     return None
                 factor = ksp.getPC().getFactorMatrix()
                 determinants.append((factor.getMumpsRinfog(12), factor.getMumpsInfog(34)))
