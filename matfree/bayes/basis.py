@@ -47,8 +47,8 @@ class Basis:
     def __init__(self, forward: Operator, prior: Operator, mass: Operator, capacity: int) -> None:
         self.forward, self.prior, self.mass, self.capacity = forward, prior, mass, capacity
         self.fields, self.data = forward.domain, forward.codomain
-        self.directions = Columns(self.data)
-        self.conjugates = self.empty_conjugates()
+        self.directions = Columns(self.data, capacity)
+        self.conjugates = self.empty_conjugates(capacity)
         self.increments = np.zeros(0, dtype=INCREMENTS)
         self.spans_range = not self.fields.size  # whether Q is known to hold the whole range of F̃
         self.largest_row = 0.0  # the largest ‖F̃ᵀq‖ seen: the scale of rounding in F̃
@@ -70,8 +70,9 @@ class Basis:
         """The sum of one of `INCREMENTS` over the columns from `start` on."""
         return float(self.increments[increment][start:].sum())
 
-    def empty_conjugates(self) -> Conjugates:
-        return Conjugates(Columns(self.data), Columns(self.fields), Columns(self.fields))
+    def empty_conjugates(self, most: int) -> Conjugates:
+        most = min(most, self.data.size)
+        return Conjugates(Columns(self.data, most), Columns(self.fields, most), Columns(self.fields, most))
 
     def conjugate(self, directions: Block, *others: Conjugates) -> tuple[tuple[Block, Block, Block], np.ndarray]:
         """New columns of P, F̃ᵀP and U, conjugate to the basis and to `others`, at one adjoint solve each.

@@ -73,6 +73,7 @@ class BasisSolve(HessianSolve):
         self._previous: tuple[Conjugates, ...] = ()
         self._rounding = np.zeros(self.width)
         self._input_sizes = basis.fields.norms(x) * _ratio(*map(basis.fields.norms, (self.solution, self._field)))
+        self.grows = True  # a caller may turn this off for the rest of the solve
         self.stiffness = np.inf  # the mean eigenvalue of I + G along the last residual
 
     @property
@@ -110,7 +111,7 @@ class BasisSolve(HessianSolve):
         self.errors, self._rounding = np.sqrt(np.diag(gram)), basis.forward.accuracy * scale
         self._residual_size = float(np.trace(gram))
         self.gap = data.team.once(_parallel_sum, self.gap, gram)
-        if basis.has_room(self.width):
+        if self.grows and basis.has_room(self.width):
             basis.spare = self._residual
 
     def _improve(self, residual: Block, enough: np.ndarray) -> bool:
@@ -118,7 +119,7 @@ class BasisSolve(HessianSolve):
         if not residual.shape[1]:
             return False
         residual = residual / np.maximum(enough, EPSILON * basis.data.norms(residual))
-        if basis.has_room(residual.shape[1]) and not self._previous:
+        if self.grows and basis.has_room(residual.shape[1]) and not self._previous:
             directions, sizes = new_directions(basis.directions, residual, 0.3)
             if not basis.rank and len(sizes) > 1 and sizes[-1] < 1e-3 * sizes[0]:
                 # A few directions tower over the rest, and may be all that matters. Bounds start afresh without them.
@@ -133,8 +134,8 @@ class BasisSolve(HessianSolve):
             del residual
             if not directions.shape[1]:
                 return False
-            new = basis.conjugate(directions, *self._previous)[0]
-            self._previous = (basis.empty_conjugates(),)
+            new, basis.spare = basis.conjugate(directions, *self._previous)[0], basis.data.zeros(0)
+            self._previous = (basis.empty_conjugates(directions.shape[1]),)
             self._previous[0].append(*new)
         self._move(*new)
         return directions.shape[1] > 0

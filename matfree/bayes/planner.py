@@ -21,16 +21,28 @@ _OUT_OF_BUDGET = "the budget of solves ran out"
 
 
 class Planner:
-    """One call's way to `target`. The fixed methods are this loop with some of its choices taken away."""
+    """One call's way to `target`. The fixed methods are this loop with some of its choices taken away.
+
+    With `may_freeze`, solves stay out of the basis where keeping them would save nothing.
+    """
 
     def __init__(
-        self, work: Workspace, target: Term, tolerance: Tolerance, method: str, seed: int, budget: float
+        self,
+        work: Workspace,
+        target: Term,
+        tolerance: Tolerance,
+        method: str,
+        seed: int,
+        budget: float,
+        *,
+        may_freeze: bool = False,
     ) -> None:
         self._work, self._target, self._tolerance = work, target, tolerance
         self._method, self._seed, self._budget = method, seed, budget
         self._basis, self._before = work.basis, work.cost
         self._sampler = Sampler(work, target, tolerance, method, seed)
         self._preconditioned = method in ("auto", "hutchinson") and work.setting.preconditioner is not None
+        self._may_freeze = may_freeze and method != "lowrank"
         self._ceiling_is_final = False
         self._notes: dict[str, None] = {}
         self.history: list[Step] = []
@@ -140,6 +152,13 @@ class Planner:
     def _advance(self, solve: HessianSolve) -> bool:
         if not self._affords(solve.next_solves):
             return self._stop(_OUT_OF_BUDGET)
+        if (
+            self._may_freeze
+            and solve.steps
+            and self._affords(solve.next_solves + 4)
+            and self._sampler.stop_useless_growth(solve)
+        ):
+            self._notes["the spectrum is too broad for a basis, so plain CG took over"] = None
         self._sampler.advance(solve)
         return True
 

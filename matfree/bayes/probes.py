@@ -1,7 +1,7 @@
 """What blocks of probes say about the Bayes risk and its two parts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import numpy as np
@@ -24,6 +24,7 @@ class Term(Enum):
 class ProbeBlock:
     """The Gram matrices of one block of probes, drawn when the basis had `rank` columns. See `HessianSolve`.
 
+    `overlaps` holds the cosines between the probes' sign vectors, and zeros on its diagonal.
     `slope` is the rise of the variance for each unit that the risk fell, in the last step.
     """
 
@@ -33,17 +34,18 @@ class ProbeBlock:
     gap: np.ndarray
     first_noise: np.ndarray
     noise: np.ndarray
+    overlaps: np.ndarray
     slope: float = 0.0
     _means: dict[tuple[Term, bool, float], Mean] = field(default_factory=dict, init=False)
 
     @classmethod
-    def start(cls, solve: HessianSolve) -> "ProbeBlock":
-        return cls(solve.basis.rank, solve.upper, solve.progress, solve.gap, solve.noise, solve.noise)
+    def start(cls, solve: HessianSolve, overlaps: np.ndarray) -> "ProbeBlock":
+        return cls(solve.basis.rank, solve.upper, solve.progress, solve.gap, solve.noise, solve.noise, overlaps)
 
     def after(self, solve: HessianSolve) -> "ProbeBlock":
         fall = float(np.trace(solve.progress - self.progress))
         slope = float(np.trace(solve.noise - self.noise)) / fall if fall > 0 else self.slope
-        return ProbeBlock(self.rank, solve.upper, solve.progress, solve.gap, self.first_noise, solve.noise, slope)
+        return replace(self, upper=solve.upper, progress=solve.progress, gap=solve.gap, noise=solve.noise, slope=slope)
 
     @property
     def width(self) -> int:
@@ -67,7 +69,9 @@ class ProbeBlock:
                 gram = variance * (self.noise - self.first_noise) - risk * self.progress
             else:
                 gram = variance * self.noise + risk * self.upper
-            self._means[term, deflated, gaps] = Mean.of_gram(gram + gaps * self.gap)
+            gram = gram + gaps * self.gap
+            # Signs give a multiple of the identity exactly, so it must not count towards the spread.
+            self._means[term, deflated, gaps] = Mean.of_gram(gram - np.trace(gram) / self.width * self.overlaps)
         return self._means[term, deflated, gaps]
 
     def present(self, term: Term, deflated: bool) -> Mean:

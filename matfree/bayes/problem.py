@@ -22,7 +22,7 @@ from matfree.parallel.collectives import team_of
 
 _DEFAULT_BLOCK = 8
 _SMALLEST_BLOCK = 4  # fewer probes say too little about their own spread
-_VECTORS_IN_A_SOLVE = 7  # fields, and as many data vectors, for each column of a block
+_VECTORS_IN_A_SOLVE = 8  # fields, and as many data vectors, for each column of a block
 _SMALL_FLOPS = 1e7
 
 

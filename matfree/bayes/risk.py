@@ -134,7 +134,7 @@ def _planner(work: Workspace, term: Term, tolerance: Tolerance, method: str, see
     if method not in METHODS:
         raise InputError(f"method must be one of {', '.join(map(repr, METHODS))}, but is {method!r}.")
     limit = inf if budget is None else whole_number(budget, "max_solves", 2)
-    return Planner(work, term, tolerance, method, whole_number(seed, "seed"), limit)
+    return Planner(work, term, tolerance, method, whole_number(seed, "seed"), limit, may_freeze=True)
 
 
 def _variance(work: Workspace, tolerance: Tolerance, method: str, seed: int, max_solves: int | None) -> Estimate:

@@ -47,14 +47,15 @@ class Sampler:
         work, self.solve, self.stalled = self._work, None, False
         self.blocks[:-1] = [b for b in self.blocks[:-1] if b.looseness(self._target) <= 2 * FINISHED * allowed]
         self.solve = work.start_solve(work.probes(work.width, self._seed), preconditioned=preconditioned)
-        self.blocks.append(ProbeBlock.start(self.solve))
+        self.blocks.append(ProbeBlock.start(self.solve, work.probe_overlaps))
         return self.solve
 
     def draw_free(self, probes: int) -> None:
         """Add about this many probes when the basis is complete, so that they need no solves."""
         work, self.solve = self._work, None
         for _ in range(max(1, probes // work.width)):
-            self.blocks.append(ProbeBlock.start(work.start_solve(work.probes(work.width, self._seed))))
+            solve = work.start_solve(work.probes(work.width, self._seed))
+            self.blocks.append(ProbeBlock.start(solve, work.probe_overlaps))
 
     def advance(self, solve: HessianSolve) -> None:
         rank, steps = self._work.basis.rank, solve.steps
@@ -78,13 +79,19 @@ class Sampler:
     def _steps_left(self, solve: BasisSolve) -> float:
         return cg_steps(solve.stiffness, self.looseness / (FINISHED * self._allowed()))
 
+    def stop_useless_growth(self, solve: HessianSolve) -> bool:
+        """Finish the block by plain CG if the basis cannot get far into the spectrum. True if that is so."""
+        if isinstance(solve, BasisSolve) and solve.grows:
+            solve.grows = self._work.is_worth_growing(self._solves_by_sampling(solve) / 2 if solve.steps else 0.0)
+        return isinstance(solve, BasisSolve) and not solve.grows
+
     def is_outdated(self, solve: HessianSolve) -> bool:
         """Whether fresh probes on a larger basis would beat finishing these.
 
         Either way each step adds as much to the basis. So a block is worth finishing, however large its sampling
         error, unless the basis is cutting that error so fast that the block would be of no use by then.
         """
-        if not self._work.basis.has_room(solve.width):
+        if not self._work.basis.has_room(solve.width) or (isinstance(solve, BasisSolve) and not solve.grows):
             return False
         if not isinstance(solve, BasisSolve):
             return self._sampling_error() > _POOR_PRECONDITIONED
@@ -100,6 +107,8 @@ class Sampler:
             return 0.0
         risk = self.blocks[-1].present(Term.RISK, False).value
         growing = 2 * self._forecast.columns_left(self._allowed() / risk if risk > 0 else inf)
-        steps = self._steps_left(solve)
-        sampling = 2 * solve.width * (steps + max(0.0, self._sampling_error() ** 2 - 1) * (steps + solve.steps))
-        return min(growing, sampling)
+        return min(growing, self._solves_by_sampling(solve))
+
+    def _solves_by_sampling(self, solve: BasisSolve) -> float:
+        steps, blocks = self._steps_left(solve), max(0.0, self._sampling_error() ** 2 - 1)
+        return 2 * solve.width * (steps + blocks * (steps + solve.steps))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from matfree.bayes.forecast import cg_steps
+from matfree.bayes.hessian import BasisSolve
 from matfree.bayes.workspace import Progress, Workspace
 from matfree.errors import ConvergenceError
 from matfree.linalg.orthogonal import orthonormal_range
@@ -104,6 +106,8 @@ class _Iteration:
                 if (errors <= enough).all() or errors.max() > last_verified / 2:
                     return field, self._error_per_residual() * errors
                 last_verified = errors.max()
+            if isinstance(run, BasisSolve) and run.grows and run.steps:
+                run.grows = work.is_worth_growing(waiting * cg_steps(run.stiffness, self._rtol**-2))
             if not run.advance(enough):
                 return field, self._error_per_residual() * errors
             self._report()

@@ -72,7 +72,7 @@ class Verdict:
     def _ends(self, pooled: Pooled, term: Term) -> tuple[float, float, float, float]:
         """The two ends that the solves allow, and the sampling error beyond each."""
         low, high = pooled.low.value, pooled.high.value
-        below, above = pooled.margins(_REPEATED_TAIL if self._one_sided else TAIL)
+        below, above = pooled.margins(_REPEATED_TAIL if self._one_sided and term is self._target else TAIL)
         if not (self.deflated and term is Term.RISK):
             return low, high, below, above
         # The basis can only overstate the risk.

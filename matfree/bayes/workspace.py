@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from matfree.parallel.space import Block
 from matfree.stochastic.estimate import Cost
 
 _WIDEST_BLOCK = 64
+_DENSE_IS_CHEAP = 10_000
 # A time stepper with this few sensors is tabulated at once: an iteration would seldom finish sooner.
 _FEW_SWEEPS = 100
 
@@ -66,6 +68,7 @@ class Workspace:
         self.ceiling = Ceiling(self.basis, setting.norm, setting.prior.trace)
         self.samples: dict[tuple[str, int], list[ProbeBlock]] = defaultdict(list)  # by method and seed
         self.probes_drawn = 0
+        self.probe_overlaps = np.zeros((0, 0))  # the cosines between the signs behind the last probes
 
     @property
     def cost(self) -> Cost:
@@ -100,7 +103,28 @@ class Workspace:
         """Fresh x with E[x xᵀ] = M. None is drawn twice, since a probe that shaped the basis cannot also test it."""
         root, columns = self.setting.norm.root, range(self.probes_drawn, self.probes_drawn + count)
         self.probes_drawn += count
-        return root.apply(root.domain.random("signs", columns, seed=seed, stream="risk"))
+        signs = root.domain.random("signs", columns, seed=seed, stream="risk")
+        self.probe_overlaps = root.domain.gram(signs, signs) / root.domain.size - np.eye(count)
+        return root.apply(signs)
+
+    def is_worth_growing(self, columns_ahead: float) -> bool:
+        """Whether to keep the next columns. Not if G has more large eigenvalues than all our solves could take out.
+
+        Keeping them would then save no solve, and their dense algebra would soon cost more than everything else.
+        """
+        basis, signal = self.basis, self.basis.increments["signal"]
+        if basis.rank < 32 or self.fields.size + self.data.size < _DENSE_IS_CHEAP:
+            return True
+        if signal[-basis.rank // 4 :].mean() < signal[basis.rank // 4 : basis.rank // 2].mean() / 2:
+            return True
+        return self.cost.adjoint + columns_ahead >= self._breadth
+
+    @cached_property
+    def _breadth(self) -> float:
+        """tr(G)² / tr(G²), which is about the number of large eigenvalues, from four adjoint solves."""
+        pulled = self.basis.forward.apply_transpose(self.data.random("signs", range(4), seed=0, stream="breadth"))
+        gram = self.fields.gram(pulled, self.basis.prior.apply(pulled))
+        return float(1 / max(np.mean((gram[np.triu_indices(4, 1)] / np.diag(gram).mean()) ** 2), 1 / self.data.size))
 
     def start_solve(self, x: Block, d: Block | None = None, *, preconditioned: bool = False) -> HessianSolve:
         """Start on Γ_post (x + F̃ᵀd), with the user's preconditioner if that is asked for and there is one."""

@@ -27,7 +27,7 @@ def require_adjoint(operator: Operator, name: str) -> float:
         raise AdjointError(
             f"The adjoint of {name} is not its transpose: ⟨y, F x⟩ and ⟨Fᵀ y, x⟩ differ by {mismatch:.1e} of their "
             "size. Check rmatvec (multTranspose in PETSc): it must be the plain transpose, without mass matrices, "
-            "of a map that is linear and whose inner solves have converged."
+            "of a map that is linear, the same on every rank, and whose inner solves have converged."
         )
     return mismatch
 

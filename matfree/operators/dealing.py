@@ -28,10 +28,11 @@ class _Dealt(Operator):
         self._outputs = Grid(domain.team, operator.codomain, codomain)
 
     def apply(self, block: Block) -> Block:
-        return _trade(self._operator.apply, block, self._inputs, self._outputs)
+        return _trade(self._operator.apply, block, self._inputs, self._outputs, 1)
 
     def apply_transpose(self, block: Block) -> Block:
-        return _trade(self._operator.apply_transpose, block, self._outputs, self._inputs)
+        # In the other order, so that an adjoint test also compares the first group's copy with the last one's.
+        return _trade(self._operator.apply_transpose, block, self._outputs, self._inputs, -1)
 
     @property
     def accuracy(self) -> float:
@@ -58,8 +59,8 @@ class _Dealt(Operator):
         return None if native is None else self._outputs.to_shared(native)
 
 
-def _trade(function: Callable[[Block], Block], block: Block, source: Grid, target: Grid) -> Block:
-    shares = source.shares(block.shape[1])
+def _trade(function: Callable[[Block], Block], block: Block, source: Grid, target: Grid, order: int) -> Block:
+    shares = source.shares(block.shape[1])[::order]
     columns = source.to_groups(block, shares)
     with source.team.together():
         columns = function(columns) if columns.shape[1] else target.native.zeros(0)

@@ -11,10 +11,10 @@ _LARGEST_SPARE_BYTES = 2**28
 
 
 class Columns:
-    """Columns in a space, kept in slabs so that growing never copies them."""
+    """Columns in a space, kept in slabs so that growing never copies them. No room is set aside past `most`."""
 
-    def __init__(self, space: Space) -> None:
-        self.space, self.count = space, 0
+    def __init__(self, space: Space, most: int | None = None) -> None:
+        self.space, self.count, self._most = space, 0, space.size if most is None else most
         self._slabs: list[np.ndarray] = []  # one column to a row: memory not yet written stays untouched
 
     def append(self, block: Block) -> None:
@@ -22,7 +22,7 @@ class Columns:
             spare = sum(map(len, self._slabs)) - self.count
             if not spare:
                 affordable = _LARGEST_SPARE_BYTES // (8 * max(1, self.space.local_size))
-                spare = max(block.shape[1], min(max(_FIRST_SLAB, self.count), affordable))
+                spare = max(block.shape[1], min(max(_FIRST_SLAB, self.count), affordable, self._most - self.count))
                 self._slabs.append(np.empty((spare, self.space.local_size)))
             slab, taken = self._slabs[-1], min(spare, block.shape[1])
             slab[len(slab) - spare :][:taken] = block[:, :taken].T
