@@ -102,7 +102,8 @@ def test_every_layout_gives_the_serial_problem(serial, groups, ranks):
 
 
 def peak_bytes(comm, name):
-    options = {"size": 256} | ({"times": 1, "steps": 1} if name == "heat" else {})
+    """What NumPy holds while a model is built. These models have no solver, whose workspace would count too."""
+    options = {"size": 256} | ({"times": 1, "duration": 0.01} if name == "wave" else {})
     tracemalloc.start()
     BUILT_IN[name](comm, backend="petsc", **options)
     peak = tracemalloc.get_traced_memory()[1]
@@ -123,7 +124,7 @@ def refusals_and_memory(world):
         mesh_sensors([0.5, 9], np.arange(7), [[team.rank, team.rank + 1]], like=K)
     small("deblur")  # its imports would count as memory
     alone = group_communicator(team, team.size)
-    return [peak_bytes(world, name) / peak_bytes(alone, name) for name in ("heat", "tomography", "deblur")]
+    return [peak_bytes(world, name) / peak_bytes(alone, name) for name in ("wave", "tomography", "deblur")]
 
 
 @pytest.mark.petsc
