@@ -10,7 +10,7 @@ from scipy.linalg import cho_solve, solve_triangular
 from scipy.linalg.lapack import dpocon, dpotrf
 from scipy.sparse.linalg import splu
 
-from matfree.errors import InputError
+from matfree.errors import ConvergenceError, InputError
 from matfree.linalg.cg import inverse_by_cg
 from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, dense_matrix, is_dense
 from matfree.linalg.powers import Spectrum, chebyshev_power, lanczos_power, survey
@@ -23,7 +23,7 @@ from matfree.parallel.space import Block, Space
 
 # What rounding may leave below zero in a semidefinite matrix: shares of each diagonal entry, and of the largest.
 _OWN_SLACK, _COMMON_SLACK = 1e-10, 1e-13
-_ASYMMETRY = 1e-7
+_ASYMMETRY = 1e-6
 # A black box this small is checked entry by entry.
 _TINY = 300
 
@@ -151,6 +151,7 @@ class Positive:
 
     def _check_wide_spectrum(self, assembled: bool) -> None:
         """Lanczos cannot see a small negative eigenvalue. A factorization can."""
+        negative = self._spectrum.lowest < -max(_OWN_SLACK, 100 * self.operator.accuracy) * self._spectrum.highest
         if assembled:
             slack = Diagonal(self.space, self._slack(self._known_diagonal, self._largest))
             shifted = combine([(1.0, self.operator), (1.0, slack)], self.name)
@@ -158,7 +159,10 @@ class Positive:
                 factorize(shifted or self.operator, self.name, positive_definite=True)
             except InputError as error:
                 raise self._indefinite() from error
-        elif self._spectrum.lowest < -max(_OWN_SLACK, 100 * self.operator.accuracy) * self._spectrum.highest:
+            except ConvergenceError as error:  # too large to factor, and too close to singular to iterate on
+                if negative:
+                    raise self._indefinite() from error
+        elif negative:
             raise self._indefinite()
         elif self._definite and self.space.size <= FEW_COLUMNS:
             _ = self._dense_factor
@@ -229,7 +233,10 @@ class Positive:
         return self._sparse_factor if power > 0 else self._sparse_factor.T @ self.inverse
 
     def _indefinite(self) -> InputError:
-        return InputError(f"{self.name} is not positive definite: it has a negative eigenvalue.")
+        return InputError(
+            f"{self.name} is not positive definite: it has a negative eigenvalue. If it was only rounded, as in single "
+            "precision or a text file, add a small multiple of its diagonal."
+        )
 
     def _singular(self) -> InputError:
         return InputError(f"{self.name} is singular or not positive definite: an eigenvalue is zero or negative.")

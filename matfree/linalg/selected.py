@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 from scipy.linalg.blas import dsyr2k, dsyrk
 from scipy.linalg.lapack import dpotrf, dtrtri
+from threadpoolctl import threadpool_limits
 
 from matfree.errors import InputError
 from matfree.linalg.fronts import Fronts, pattern
@@ -112,7 +113,8 @@ def inverse_trace(team: Team, fronts: Fronts, outer: Any, mass: Any, middle: Any
             last = step.corners[-1].trace()
             terms[index] = np.vdot(step.corners[0], step.corners[-2]) - last if second else last
 
-    with team.together():
+    # Most fronts are small, and NumPy's and SciPy's BLAS threads would wait on each other at every call.
+    with team.together(), threadpool_limits(1):
         if team.rank < len(subtrees):
             entries = _upper_entries(fronts, matrices)
             work([index for subtree in subtrees[team.rank] for index in subtree])
@@ -123,7 +125,7 @@ def inverse_trace(team: Team, fronts: Fronts, outer: Any, mass: Any, middle: Any
             team.exchange(
                 {0: pending.pop(root)} if team.rank == worker else {}, {worker: pending[root]} if team.rank == 0 else {}
             )
-    with team.together():
+    with team.together(), threadpool_limits(1):
         if team.rank == 0:
             work(top)
     return float(team.sum(terms).sum())
@@ -131,6 +133,11 @@ def inverse_trace(team: Team, fronts: Fronts, outer: Any, mass: Any, middle: Any
 
 def inverse_diagonal(fronts: Fronts, outer: Any, middle: Any = None) -> np.ndarray:
     """The diagonal of A⁻¹, or of A⁻¹PA⁻¹, by selected inversion: each front's inverse follows from its parent's."""
+    with threadpool_limits(1):
+        return _invert(fronts, outer, middle)
+
+
+def _invert(fronts: Fronts, outer: Any, middle: Any) -> np.ndarray:
     steps = []
     entries = _upper_entries(fronts, [outer] if middle is None else [outer, middle])
     for step in _eliminate(fronts, entries, range(len(fronts.borders)), {}):

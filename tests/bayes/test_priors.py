@@ -118,6 +118,7 @@ def test_a_singular_precision_is_refused_with_advice(matrix, kind):
         (lambda: GaussianPrior(std=1, mean=[1, 1, 1]), "mean has 3 entries"),
         (lambda: GaussianPrior(covariance=2.0), "give std"),
         (lambda: GaussianPrior(sqrt=np.ones((3, 2))), "2 rows"),
+        (lambda: GaussianPrior(covariance=4 * np.eye(2), variance=2), "given as 2 at index 0"),
         (lambda: GaussianPrior(std=1, trace=2.0), "function"),
         (lambda: EllipticPrior([[2, 1], [0, 2]], np.eye(2)), "not symmetric"),
         (lambda: EllipticPrior(np.eye(2), -np.eye(2)), "M is not positive definite"),

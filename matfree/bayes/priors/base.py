@@ -10,7 +10,7 @@ import numpy as np
 from matfree.bayes.norm import fingerprint, spread
 from matfree.bayes.prior import PlacedPrior, Prior
 from matfree.errors import InputError
-from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, unit_blocks
+from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, is_dense, unit_blocks
 from matfree.operators.adapt import is_petsc
 from matfree.operators.arrays import positive_number, real_array
 from matfree.operators.base import EPSILON, Diagonal, Operator
@@ -79,6 +79,8 @@ class StructuredPrior(Prior):
         variance = None if self._variance is None else non_negative(layout, self._variance, "The prior variance")
         form = self._covariance_on(layout)
         covariance = spread(form.operator, layout)
+        if variance is not None:
+            _check_variance(covariance, variance)
 
         @cache
         def precision() -> Operator:
@@ -115,7 +117,7 @@ class StructuredPrior(Prior):
             if variance is not None and isinstance(weights, Diagonal):
                 return summed(space, spread(weights, layout).apply(variance))
             found = form.trace(weights, team)
-            if found is not None or (space.size > FEW_COLUMNS and not form.affords_columns):
+            if found is not None or not (space.size <= FEW_COLUMNS or form.affords_columns or is_dense(weights)):
                 return found
             norm = spread(weights, layout)
             terms = [space.dots(norm.apply(units), covariance.apply(units)) for _, units in unit_blocks(space)]
@@ -139,6 +141,19 @@ class StructuredPrior(Prior):
             return None
         value = self._known_trace(getattr(mass, "matrix", getattr(mass, "mat", mass)))
         return None if value is None else positive_number(value, "The result of trace", or_zero=True)
+
+
+def _check_variance(covariance: Operator, variance: Block) -> None:
+    """Test the largest entry, at one product. This catches a std, or the variance of another prior. Collective."""
+    space = covariance.domain
+    told = float(space.team.max(variance.max(initial=0.0)))
+    index = space.first_row(variance[:, 0] >= (1 - 1e-9) * told) or 0
+    unit = space.units(range(index, index + 1))
+    found = float(space.dots(unit, covariance.apply(unit))[0])
+    if abs(found - told) > max(1e-4, 100 * covariance.accuracy) * told:
+        raise InputError(
+            f"The prior variance is given as {told:.6g} at index {index}, but the covariance has {found:.6g}."
+        )
 
 
 def snapshot(values: Any, name: str) -> np.ndarray:

@@ -18,7 +18,8 @@ _OUTER, _MIDDLE = "The prior's operator A", "The prior's mass matrix M"
 class EllipticPrior(StructuredPrior):
     """The prior N(mean, A⁻¹MA⁻¹), which converges as the mesh is refined.
 
-    Arrays and matrices are copied. A is factored once, for every problem that uses the prior.
+    Arrays and SciPy matrices are copied; a PETSc `Mat` must not change afterwards. A is factored once, for every
+    problem that uses the prior.
 
     Parameters
     ----------

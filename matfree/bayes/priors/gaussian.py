@@ -42,7 +42,8 @@ _NAMES = {
 class GaussianPrior(StructuredPrior):
     """The prior N(mean, C), with C given in exactly one of four forms.
 
-    Arrays and matrices are copied. Factorizations are made once, and shared by every problem that uses the prior.
+    Arrays and SciPy matrices are copied; a PETSc `Mat` must not change afterwards. Factorizations are made once, and
+    shared by every problem that uses the prior.
 
     Parameters
     ----------

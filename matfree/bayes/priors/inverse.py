@@ -96,7 +96,7 @@ class InverseCovariance(Covariance):
     def whole_diagonal(self, team: Team) -> Block | None:
         """The diagonal by selected inversion, on every rank. Matrices that are split by rows are collected first."""
         matrices = [local_rows(operator) for operator in self._factors]
-        if not factors_fit(self._outer.space, scipy.sparse.csr_array(matrices[0]), SUPERNODAL_ENTRIES):
+        if team.max(not factors_fit(self._outer.space, scipy.sparse.csr_array(matrices[0]), SUPERNODAL_ENTRIES)):
             return None
         for index, operator in enumerate(self._factors):
             matrices[index] = scipy.sparse.csr_array(matrices[index])
