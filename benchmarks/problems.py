@@ -51,7 +51,7 @@ class Known:
         return min(*self.forward.shape, 2 * int(np.sum(missing > rtol * self.answers["risk"])))
 
 
-def _laplacian(side: int, dimensions: int) -> sp.csr_array:
+def laplacian(side: int, dimensions: int) -> sp.csr_array:
     """Finite volumes on the unit cube with no flux through its boundary."""
     difference = sp.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(side - 1, side)) * side
     line = total = difference.T @ difference
@@ -63,7 +63,7 @@ def _laplacian(side: int, dimensions: int) -> sp.csr_array:
 def _smooth_prior(side: int, dimensions: int, length: float = 0.15) -> tuple[object, np.ndarray]:
     cell = side**-dimensions
     mass = cell * sp.eye_array(side**dimensions, format="csr")
-    operator = 3 * length ** (dimensions / 2) * (mass + cell * length**2 * _laplacian(side, dimensions))
+    operator = 3 * length ** (dimensions / 2) * (mass + cell * length**2 * laplacian(side, dimensions))
     inverse = np.linalg.inv(operator.toarray())
     return mf.EllipticPrior(operator, mass), cell * inverse @ inverse
 
@@ -94,29 +94,29 @@ def _histories(generator: sp.csr_array, sensors: int, times: int, step: float) -
 
 
 def heat_few_sensors(side: int) -> Known:
-    return _with_noise(_histories(_laplacian(side, 2), 10, 4, 1e-3), *_smooth_prior(side, 2), 0.01)
+    return _with_noise(_histories(laplacian(side, 2), 10, 4, 1e-3), *_smooth_prior(side, 2), 0.01)
 
 
 def heat(side: int) -> Known:
-    return _with_noise(_histories(_laplacian(side, 2), 2 * side, 10, 2e-4), *_smooth_prior(side, 2), 0.01)
+    return _with_noise(_histories(laplacian(side, 2), 2 * side, 10, 2e-4), *_smooth_prior(side, 2), 0.01)
 
 
 def heat_3d(side: int) -> Known:
     side = round(side ** (2 / 3))
-    return _with_noise(_histories(_laplacian(side, 3), 5 * side, 10, 1e-3), *_smooth_prior(side, 3, 0.3), 0.02)
+    return _with_noise(_histories(laplacian(side, 3), 5 * side, 10, 1e-3), *_smooth_prior(side, 3, 0.3), 0.02)
 
 
 def advection(side: int) -> Known:
     """With a consistent mass matrix of bilinear elements as the norm."""
     upwind = sp.diags_array([1.0, -1.0], offsets=[0, -1], shape=(side, side)) * side
-    generator = 0.01 * _laplacian(side, 2) + sp.kronsum(0.5 * upwind, upwind)
+    generator = 0.01 * laplacian(side, 2) + sp.kronsum(0.5 * upwind, upwind)
     line = sp.diags_array([1 / 6, 4 / 6, 1 / 6], offsets=[-1, 0, 1], shape=(side, side)) / side
     forward = _histories(sp.csr_array(generator), side, 16, 0.01)
     return _with_noise(forward, *_smooth_prior(side, 2), 0.05, sp.csr_array(sp.kron(line, line)))
 
 
 def poisson(side: int) -> Known:
-    operator = (_laplacian(side, 2) + 10 * sp.eye_array(side**2)).toarray()
+    operator = (laplacian(side, 2) + 10 * sp.eye_array(side**2)).toarray()
     forward = scipy.linalg.solve(operator, _points(round(0.43 * side**2), side**2).T, assume_a="pos").T
     return _with_noise(forward, *_smooth_prior(side, 2, 0.05), 0.002)
 
@@ -164,7 +164,7 @@ def black_box_prior(side: int) -> Known:
     """The prior is known only through its products."""
     covariance = _smooth_prior(side, 2)[1]
     prior = mf.GaussianPrior(covariance=aslinearoperator(covariance))
-    return _with_noise(_histories(_laplacian(side, 2), side, 12, 1e-3), prior, covariance, 0.02)
+    return _with_noise(_histories(laplacian(side, 2), side, 12, 1e-3), prior, covariance, 0.02)
 
 
 BUILDERS: dict[str, Callable[[int], Known]] = {

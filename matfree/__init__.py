@@ -35,6 +35,7 @@ _HOMES = {
     "regularization_path": "design.path",
     "Design": "design.sensors",
     "place_sensors": "design.sensors",
+    "checkpoint": "io.checkpoint",
     "Cost": "stochastic.estimate",
     "Estimate": "stochastic.estimate",
     "trace": "stochastic.trace",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from matfree.design.path import regularization_path as regularization_path
     from matfree.design.sensors import Design as Design
     from matfree.design.sensors import place_sensors as place_sensors
+    from matfree.io.checkpoint import checkpoint as checkpoint
     from matfree.stochastic.estimate import Cost as Cost
     from matfree.stochastic.estimate import Estimate as Estimate
     from matfree.stochastic.trace import trace as trace

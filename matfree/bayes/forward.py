@@ -20,7 +20,7 @@ class ForwardMap(Operator):
 
     def __init__(self, solver: Operator, memory: float, *, check_adjoint: bool) -> None:
         super().__init__(solver.domain, solver.codomain)
-        self._solver = solver
+        self.solver = solver
         data, unknowns = self.shape
         sweeps = solver.sweeps
         self.by_sweeps = sweeps is not None and sweeps < min(data, unknowns) and 8 * unknowns * data <= memory
@@ -34,12 +34,12 @@ class ForwardMap(Operator):
     @property
     def accuracy(self) -> float:
         # One random pair can understate the mismatch.
-        return max(self._solver.accuracy, 3 * (self.mismatch or 0.0))
+        return max(self.solver.accuracy, 3 * (self.mismatch or 0.0))
 
     def check_adjoint(self) -> None:
         """Test the adjoint, unless that has been done."""
         if self.mismatch is None:
-            self.mismatch = require_adjoint(self._solver, "the forward operator")
+            self.mismatch = require_adjoint(self.solver, "the forward operator")
 
     def image_of_mean(self, mean: Block) -> Block:
         """F times the prior mean, which every data set needs, at one solve in all."""
@@ -51,7 +51,7 @@ class ForwardMap(Operator):
     def solves_to_tabulate(self) -> float:
         """The solves still needed for a table: zero once there is one, infinite if there can be none."""
         if self.by_sweeps:
-            return (self._solver.sweeps or 0) - self.swept
+            return (self.solver.sweeps or 0) - self.swept
         return self.domain.size - self.inputs.count if self.by_inputs else np.inf
 
     @property
@@ -62,7 +62,7 @@ class ForwardMap(Operator):
         """Pay `solves_to_tabulate`, `width` at a time."""
         while self.by_sweeps and not self.is_tabulated:
             which = range(self.swept, self.swept + int(min(width, self.solves_to_tabulate)))
-            numbers, rows = self._solver.sweep(which)
+            numbers, rows = self.solver.sweep(which)
             self.rows.append(rows)
             self.row_numbers, self.swept = np.concatenate([self.row_numbers, numbers]), which.stop
             after_step()
@@ -71,7 +71,7 @@ class ForwardMap(Operator):
             after_step()
 
     def _remember(self, directions: Block) -> None:
-        self.outputs.append(self._solver.apply(directions))
+        self.outputs.append(self.solver.apply(directions))
         self.inputs.append(directions)
 
     def apply(self, block: Block) -> Block:
@@ -81,12 +81,12 @@ class ForwardMap(Operator):
                 self._remember(new_directions(self.inputs, units, 16 * EPSILON)[0])
             return self.outputs.combine(self.inputs.gram(block))
         if not self.is_tabulated:
-            return self._solver.apply(block)
+            return self.solver.apply(block)
         return self.rows.gram(block)[self.codomain.local_part(np.argsort(self.row_numbers))]
 
     def apply_transpose(self, block: Block) -> Block:
         if not self.is_tabulated:
-            return self._solver.apply_transpose(block)
+            return self.solver.apply_transpose(block)
         if self.by_inputs:
             return self.inputs.combine(self.outputs.gram(block))
         return self.rows.combine(self.codomain.gather(block)[self.row_numbers])

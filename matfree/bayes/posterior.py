@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,9 +16,6 @@ from matfree.operators.arrays import positive_number, real_array
 from matfree.operators.base import Function, Operator
 from matfree.parallel.space import Block
 from matfree.stochastic.estimate import Cost, Tolerance
-
-# For each problem, the last pattern of dropped observations and its workspace.
-_masked: WeakKeyDictionary[InverseProblem, tuple[Block, Workspace]] = WeakKeyDictionary()
 
 
 class Posterior:
@@ -121,7 +117,7 @@ def posterior(problem: InverseProblem, y: Any, *, rtol: float = FIELD_RTOL) -> P
     work = problem.workspace
     if problem.data.team.max(np.ma.is_masked(y)):
         mask = np.ma.getmaskarray(y.getArray(readonly=True) if hasattr(y, "getArray") else y)
-        work = _without(problem, problem.data.take(mask, "The mask of the data") > 0)
+        work = problem.without(problem.data.take(mask, "The mask of the data") > 0)
     before = work.cost
     return Posterior(problem, work, _means(work, data, rtol), work.cost - before)
 
@@ -144,16 +140,3 @@ def _means(work: Workspace, data: Block, rtol: float) -> Block:
     work.setting.forward.check_adjoint()
     innovation = work.whiten.apply(data - work.setting.forward.image_of_mean(work.setting.prior.mean))
     return solve(work, d=innovation, question="posterior mean", rtol=rtol, offset=work.setting.prior.mean).block
-
-
-def _without(problem: InverseProblem, dropped: Block) -> Workspace:
-    """A workspace for the observations that remain. Its basis is its own, but it shares any table of F."""
-    known = _masked.get(problem)
-    if known is None or problem.data.team.max(not np.array_equal(known[0], dropped)):
-        whole = problem.workspace
-        reserved = whole.basis.rank * whole.column_bytes
-        _masked[problem] = (
-            dropped,
-            Workspace(whole.setting, problem.noise.whiten_without(dropped), reserved_bytes=reserved),
-        )
-    return _masked[problem][1]

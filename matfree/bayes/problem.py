@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from matfree.bayes.forward import ForwardMap
 from matfree.bayes.noise import Noise
 from matfree.bayes.norm import Norm
@@ -19,6 +21,7 @@ from matfree.operators.layout import Layout
 from matfree.operators.matrix import Matrix
 from matfree.parallel import machine
 from matfree.parallel.collectives import team_of
+from matfree.parallel.space import Block
 
 _DEFAULT_BLOCK = 8
 _SMALLEST_BLOCK = 4  # fewer probes say too little about their own spread
@@ -99,6 +102,7 @@ class InverseProblem:
             is_small=isinstance(operator, Matrix) and data * unknowns * min(data, unknowns) <= _SMALL_FLOPS,
             tally=tally,
         )
+        self.masked: list[tuple[Block, Workspace]] = []  # the last pattern of dropped observations, if any
         self.workspace = Workspace(setting, self.noise.whiten)
 
     @property
@@ -134,6 +138,15 @@ class InverseProblem:
         if {"noise_std", "noise_covariance"} & changes.keys():
             changes = {"noise_std": None, "noise_covariance": None} | changes
         return InverseProblem(**self._given | changes)
+
+    def without(self, dropped: Block) -> Workspace:
+        """The workspace for the observations that remain. Its basis is its own, but it shares any table of F."""
+        if not self.masked or self.data.team.max(not np.array_equal(self.masked[0][0], dropped)):
+            whole = self.workspace
+            reserved = whole.basis.rank * whole.column_bytes
+            work = Workspace(whole.setting, self.noise.whiten_without(dropped), reserved_bytes=reserved)
+            self.masked[:] = [(dropped, work)]
+        return self.masked[0][1]
 
     @contextmanager
     def observed(self, observer: Callable[[Progress], None]) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Writes that either finish or leave the old file whole."""
 
+import glob
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -43,6 +45,18 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
         _flush(target.parent)
 
 
+def remove_partial_writes(path: PathLike) -> None:
+    """Delete what killed writes to `path` left behind. Only for a file that no other job is writing."""
+    target = _target(path, overwrite=True)
+    for leftover in target.parent.glob(_partial_name(target, "?" * 8, glob.escape)):
+        leftover.unlink(missing_ok=True)
+
+
+def _partial_name(target: Path, token: str, escape: Callable[[str], str] = str) -> str:
+    # The checksum keeps apart long names that begin alike.
+    return f".{escape(target.stem[:40])}.{zlib.crc32(os.fsencode(target.name)):08x}{token}.partial{escape(target.suffix[:20])}"
+
+
 def _target(path: PathLike, overwrite: bool) -> Path:
     target = Path(os.path.realpath(os.path.expanduser(path)))  # write through a link, as `open` does
     if not target.parent.is_dir():
@@ -60,7 +74,7 @@ def _target(path: PathLike, overwrite: bool) -> Path:
 
 
 def _create_beside(target: Path) -> Path:
-    temporary = target.with_name(f".{target.stem[:40]}.{secrets.token_hex(4)}.partial{target.suffix[:20]}")
+    temporary = target.with_name(_partial_name(target, secrets.token_hex(4)))
     temporary.touch(exist_ok=False)
     return temporary
 

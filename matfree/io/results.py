@@ -3,7 +3,7 @@
 import json
 import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,16 +16,16 @@ from matfree.io.atomic import PathLike
 from matfree.io.hdf5 import atomic_hdf5, whole_dataset
 from matfree.io.isolation import isolated
 from matfree.io.source import Source, blamed
+from matfree.io.streaming import through_root
 from matfree.operators.arrays import real_array
 from matfree.operators.layout import Layout
 from matfree.parallel.collectives import team_of
-from matfree.parallel.space import Block, Space
+from matfree.parallel.space import Space
 from matfree.stochastic.estimate import Cost, Estimate, Step
 
 FORMAT, FORMAT_VERSION = "matfree result", 1
 
 _GROUPS = ("estimates", "arrays", "layout", "versions")
-_STRETCH = 2**15  # rows
 _PARTS = ("variance", "bias")
 _PACKAGES = ("numpy", "scipy", "h5py", "mpi4py", "petsc4py")
 
@@ -139,7 +139,7 @@ def save_result(
         shared[name] = split.space, block, (split.space.size, *array.shape[1:])
     # Parts may be computed on demand, which takes every rank.
     described = {name: _with_parts(estimate) for name, estimate in (estimates or {}).items()}
-    pieces = ((name, *piece) for name, (space, block, _) in shared.items() for piece in _through_root(space, block))
+    pieces = ((name, *piece) for name, (space, block, _) in shared.items() for piece in through_root(space, block))
     with team.together():
         try:
             if team.rank == 0:
@@ -160,17 +160,6 @@ def load_result(path: PathLike) -> Result:
     """Read a file that `save_result` or ``--output`` wrote, in this or any earlier version of matfree."""
     with blamed(path):
         return isolated(_read, Source.find(path))
-
-
-def _through_root(space: Space, block: Block) -> Iterator[tuple[range, Block]]:
-    """On rank 0, each rank's rows in turn, a stretch at a time. The other ranks send theirs and yield nothing."""
-    team = space.team
-    for rank in range(team.size) if team.rank == 0 else [team.rank]:
-        for start in range(0, len(space.ownership[rank]), _STRETCH):
-            rows = space.ownership[rank][start : start + _STRETCH]
-            incoming = {rank: np.empty((len(rows), block.shape[1]))} if team.rank == 0 else {}
-            team.exchange({0: block[start : start + _STRETCH]} if team.rank == rank else {}, incoming)
-            yield from ((rows, values) for values in incoming.values())
 
 
 def _with_parts(estimate: Estimate) -> SavedEstimate:

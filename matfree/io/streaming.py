@@ -1,0 +1,20 @@
+"""Bring a split block to the rank that writes it, without that rank ever holding it whole."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from matfree.parallel.space import Block, Space
+
+_STRETCH = 2**15  # rows
+
+
+def through_root(space: Space, block: Block) -> Iterator[tuple[range, Block]]:
+    """On rank 0, each rank's rows in turn, a stretch at a time. The other ranks send theirs and yield nothing."""
+    team = space.team
+    for rank in range(team.size) if team.rank == 0 else [team.rank]:
+        for start in range(0, len(space.ownership[rank]), _STRETCH):
+            rows = space.ownership[rank][start : start + _STRETCH]
+            incoming = {rank: np.empty((len(rows), block.shape[1]))} if team.rank == 0 else {}
+            team.exchange({0: block[start : start + _STRETCH]} if team.rank == rank else {}, incoming)
+            yield from ((rows, values) for values in incoming.values())
