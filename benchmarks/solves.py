@@ -66,9 +66,8 @@ def prior_trace_note(side: int) -> str:
         problem = mf.InverseProblem(forward, prior, noise_std=0.01, mass=mass)
         risk = mf.bayes_risk(problem, rtol=1e-4)
         extra = risk.cost.prior - problem.workspace.basis.rank
-        notes.append(
-            f"the {name} prior took {extra} probes for its trace, with a half-width of {risk.half_width / risk.value:.0e}"
-        )
+        width = risk.half_width / risk.value
+        notes.append(f"the {name} prior took {extra} probes for its trace, with a half-width of {width:.0e}")
     return f"In 2D with N = {size:,} at rtol = 1e-4, {'; '.join(notes)}."
 
 
@@ -83,8 +82,8 @@ def main() -> None:
     ]  # fmt: skip
     note = (
         "Counts are forward plus adjoint solves with seed 0, the adjoint test included. The reference is min(D, N, "
-        "twice the rank that exact eigenpairs need). `hutchinson` is stopped once it has cost as much as the best other "
-        "method. Hutchinson + CG is textbook Hutchinson with prior-preconditioned CG, tuned with the answer known.\n\n"
+        "twice the rank that exact eigenpairs need). `hutchinson` is stopped once it has cost as much as the best "
+        "other method. Hutchinson + CG is textbook Hutchinson with prior-preconditioned CG, tuned with the answer known.\n\n"
     )
     publish("solves", header, rows, note + prior_trace_note(50 if quick else 500), quick)
 

@@ -53,8 +53,8 @@ def remove_partial_writes(path: PathLike) -> None:
 
 
 def _partial_name(target: Path, token: str, escape: Callable[[str], str] = str) -> str:
-    # The checksum keeps apart long names that begin alike.
-    return f".{escape(target.stem[:40])}.{zlib.crc32(os.fsencode(target.name)):08x}{token}.partial{escape(target.suffix[:20])}"
+    checksum = zlib.crc32(os.fsencode(target.name))  # keeps apart long names that begin alike
+    return f".{escape(target.stem[:40])}.{checksum:08x}{token}.partial{escape(target.suffix[:20])}"
 
 
 def _target(path: PathLike, overwrite: bool) -> Path:
