@@ -44,8 +44,9 @@ def draw_skewness(fronts: dict[float, ra.Frontier]) -> Figure:
 def draw_changes(fronts: dict[float, ra.Frontier]) -> Figure:
     figure = Figure((12, 3.8), layout="constrained")
     axes = figure.subplots(1, 3, sharex=True)
-    lowest, highest = (extreme(fronts[spread].mu_star for spread in SHOWN) for extreme in (min, max))
-    mu = np.geomspace(lowest / 1e5, highest * 1e2, 300)
+    # From where no curve has yet lost a thousandth of its sev.
+    lowest = min(fronts[spread].sev(0) / fronts[spread].lipschitz.sev for spread in SHOWN) / 1e3
+    mu = np.geomspace(lowest, 100 * max(fronts[spread].mu_star for spread in SHOWN), 300)
     for spread in SHOWN:
         front = fronts[spread]
         mse, sev = front.mse(mu) / front.mse(0), front.sev(mu) / front.sev(0)

@@ -1,7 +1,8 @@
 """Trade the mean squared error (mse) against the variance of the squared error (sev).
 
 For samples of a posterior or a built-in example, it finds h, the least product mse * sev of any estimator, and the
-aversion to risk mu that reaches it. Samples are cross-fitted and get 95% intervals. --output saves the estimates.
+aversion to risk mu that reaches it. Samples are cross-fitted and get 95% intervals. --output saves the
+arrays mu, mse, sev and estimate, with a row for each estimator in the report.
 
 examples:
   matfree frontier --example exponential --plot frontier.png
@@ -73,7 +74,7 @@ def run(args: Namespace) -> Report:
     mu = np.array([mu for _, mu in named])
     arrays = {"mu": mu, "mse": front.mse(mu), "sev": front.sev(mu)}
     if args.output and not isinstance(model, mf.riskaware.Joint):  # whose estimate depends on an observation
-        arrays["estimates"] = front.estimate(mu)
+        arrays["estimate"] = front.estimate(mu)
     return Report(_text(summary, front.sampled), summary, arrays=arrays, plot=lambda path: _plot(front, path))
 
 

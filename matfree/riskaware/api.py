@@ -33,17 +33,13 @@ def frontier(
         The relative error to which Lanczos must prove each value, by default 1e-9. For an inverse problem, the
         half-width of the intervals of its two traces, by default 1e-2.
     max_steps
-        The most Lanczos steps, each of which keeps a vector. By default what fits in 1.2 GB, from 64 to 5,000.
+        The most Lanczos steps, each of which keeps a vector. By default all of them up to dimension 3,000, then fewer:
+        150 for a million, and never below 64.
     search_to
         Prove that no μ up to this has a lower product than h. By default every μ up to dimension 2,000, and beyond
         that a million times μ*.
     seed
         Selects the draws of `Joint.sampled`, the probes of traces, and the resampling behind error bars.
-
-    Raises
-    ------
-    ConvergenceError
-        If h cannot be found to the tolerance.
     """
     if not isinstance(model, Model | Posterior | InverseProblem):
         raise InputError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from matfree.errors import InputError
+from matfree.errors import ConvergenceError, InputError
 from matfree.operators.arrays import real_array
 from matfree.parallel.collectives import SOLO, Team
 from matfree.riskaware.results import Bounds, InfeasibleError, Lipschitz, Margin, Score
@@ -30,6 +30,7 @@ class Model(ABC):
     """A distribution of the state, or one for each observation."""
 
     team: Team = SOLO
+    _size = 1  # of the state
 
     @abstractmethod
     def _frontier(self, settings: Settings) -> "Frontier": ...
@@ -38,15 +39,11 @@ class Model(ABC):
 class Frontier(ABC):
     """The estimators that trade mse against sev best: for each μ in [0, ∞], the one that minimizes mse + μ·sev/2.
 
-    `frontier` builds one. Its attributes are plain numbers. Its methods and properties may work further, so under MPI
-    every rank must call them; they raise `ConvergenceError` rather than return a value short of the tolerance.
+    `frontier` builds one. Apart from `h`, `mu_star` and the attributes, a question may start more work, so under MPI
+    every rank must ask it. Each raises `ConvergenceError` rather than return a value short of the tolerance.
 
     Attributes
     ----------
-    h
-        The least product mse·sev of any estimator.
-    mu_star
-        The μ that reaches it: 0 if every μ does, and infinity if sev can be brought to zero.
     searched
         No μ up to this one has a lower product. It is infinite unless a long Lanczos run was cut short.
     method
@@ -55,11 +52,25 @@ class Frontier(ABC):
         Whether they rest on random samples, so that `interval` matters.
     """
 
-    h: float
-    mu_star: float
     method: str
     searched: float = math.inf
     sampled: bool = False
+    _least: tuple[float, float] | ConvergenceError  # a failure to find h leaves the other values sound
+
+    @property
+    def h(self) -> float:
+        """The least product mse·sev of any estimator."""
+        return self._found()[0]
+
+    @property
+    def mu_star(self) -> float:
+        """The μ that reaches h: 0 if every μ does, and infinity if sev can be brought to zero."""
+        return self._found()[1]
+
+    def _found(self) -> tuple[float, float]:
+        if isinstance(self._least, ConvergenceError):
+            raise self._least
+        return self._least
 
     def mse(self, mu: Any) -> Any:
         """The mean squared error at one μ, or at an array of them."""
@@ -153,6 +164,8 @@ class Frontier(ABC):
         raise self._needs_exact("bounds")
 
     def __repr__(self) -> str:
+        if isinstance(self._least, ConvergenceError):
+            return f"<Frontier without a converged h ({self.method})>"
         return f"<Frontier h={self.h:.6g} at mu_star={self.mu_star:.6g} ({self.method})>"
 
     def _shaped_scores(self, mu: Any, row: int) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from matfree.errors import InputError
 from matfree.riskaware.cloud import Cloud
-from matfree.riskaware.curve import Curve, gains
+from matfree.riskaware.curve import ROUNDING, Curve, gains
 from matfree.riskaware.discrete import Fit
 from matfree.riskaware.resampling import correlation_time
 
@@ -16,6 +16,7 @@ FEWEST_SAMPLES = 15
 _BATCHES = 200
 _JACKKNIFE_GROUPS = 40
 _MONITORED_AXES = 4
+_MOST_COPIES = 20  # of a draw, on average
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,8 @@ class _Fold:
         shifts = self.skew[:, None] * gains(self.variances, mu)
         forms = np.vstack([np.ones(len(mu)), -2 * shifts])  # ‖z − b‖² = ‖z‖² − 2⟨b, z⟩ + ‖b‖²
         mse = self.mean @ forms + (shifts**2).sum(axis=0)
-        return np.maximum(0.0, [mse, (forms * (self.covariance @ forms)).sum(axis=0)])
+        sev = (forms * (self.covariance @ forms)).sum(axis=0)
+        return np.array([np.maximum(0.0, mse), np.where(sev > ROUNDING * self.covariance[0, 0], sev, 0.0)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +53,17 @@ class Draws:
 
     def __init__(self, cloud: Cloud, chain: bool | None) -> None:
         self.cloud, self.team, self.fit = cloud, cloud.samples.team, Fit(cloud, cloud.weights)
-        weights, count = cloud.weights, cloud.samples.size
-        self.time = 1.0
-        if chain is not False and count >= FEWEST_SAMPLES:
+        self.time = self.reach = 1.0
+        if cloud.samples.size >= FEWEST_SAMPLES:
             squares = np.einsum("ij,ij->i", cloud.coordinates, cloud.coordinates)
-            series = np.c_[squares, cloud.coordinates @ self.fit.axes[:, -_MONITORED_AXES:]]
+            series = cloud.samples.gather(np.c_[squares, cloud.coordinates @ self.fit.axes[:, -_MONITORED_AXES:]])
             # Rounding makes equal draws equal again, however the ranks summed.
-            series = cloud.samples.gather(series)
             series = np.round(series / np.abs(series).max(axis=0).clip(min=np.finfo(float).tiny), 9)
-            self.time = correlation_time(series, presume=bool(chain))
+            if chain is not False:
+                self.time, self.reach = correlation_time(series, presume=bool(chain))
+            if self.time == 1:
+                cloud.weights = _merge_copies(cloud, series[:, 0], len(self.fit.variances))
+        weights = cloud.weights
         self.effective = 1 / (self.time * float(weights @ weights))
         if self.effective < FEWEST_SAMPLES - 1e-9:
             raise InputError(self._too_few())
@@ -72,11 +76,11 @@ class Draws:
         cause = f"There are {count} samples"
         if self.time > 1:
             cause += (
-                f", but {self.time:.0f} consecutive ones count as one, which leaves {self.effective:.1f} (if they are "
+                f", but {self.time:.0f} correlated ones count as one, which leaves {self.effective:.1f} (if they are "
                 "independent and only sorted, pass chain=False)"
             )
         elif weights.min() < weights.max():
-            cause += f", but their unequal weights leave an effective sample size of {self.effective:.1f}"
+            cause += f", but their unequal weights or repeats leave an effective sample size of {self.effective:.1f}"
         return (
             f"{cause}. Cross-fitting needs {FEWEST_SAMPLES}. If the points are the distribution itself, use Discrete."
         )
@@ -89,7 +93,7 @@ class Draws:
 
     def independent_groups(self, most: int) -> int:
         """How many stretches can be cut so that each is much longer than the correlation time."""
-        return int(min(most, len(self._order) if self.time == 1 else max(8, len(self._order) / (4 * self.time))))
+        return int(min(most, len(self._order) if self.time == 1 else max(8, len(self._order) / (4 * self.reach))))
 
     def unbiasing(self, weights: np.ndarray) -> float:
         """The factor that removes the bias of a variance under these normalized weights."""
@@ -137,12 +141,28 @@ class Draws:
         return float(by_group.mean()), 2 * (count - 1) / (count - 2) * (by_group - by_group.mean()) / count
 
 
+def _merge_copies(cloud: Cloud, squares: np.ndarray, rank: int) -> np.ndarray:
+    """The weights, with that of each copy that resampling made moved to the first: a copy is no fresh draw.
+
+    Draws from a discrete distribution repeat too, and are left alone. They repeat far more often, or distinct ones
+    share the values of their entries.
+    """
+    count, entries = cloud.samples.size, cloud.some_entries
+    distinct = max(len(np.unique(column)) for column in entries.T)
+    if rank < 3 or distinct == count or (count > _MOST_COPIES * distinct and distinct > rank + 1):
+        return cloud.weights
+    _, first, group, sizes = np.unique(np.c_[entries, squares], True, True, True, axis=0)
+    if distinct < 0.9 * len(first) or np.count_nonzero(sizes > 1) < 2:
+        return cloud.weights
+    return np.bincount(first[group.ravel()], cloud.weights, count)
+
+
 class CrossFit:
     """Five fits, each without one fold of the draws, and how each does on the fold that it missed."""
 
     def __init__(self, draws: Draws) -> None:
         self.draws, cloud = draws, draws.cloud
-        labels, gap = draws.groups(FOLDS), math.ceil(draws.time - 1)
+        labels, gap = draws.groups(FOLDS), math.ceil(draws.reach - 1)
         self._fits, folds = [], []
         for fold in range(FOLDS):
             held = np.flatnonzero(labels == fold)
@@ -150,9 +170,7 @@ class CrossFit:
             if gap:  # a chain's draws beside the fold know too much about it
                 training[max(0, held[0] - gap) : held[-1] + gap + 1] = 0.0
             if not training.any():
-                raise InputError(
-                    "Nearly all the weight lies in one stretch of the chain, so it cannot be cross-fitted."
-                )
+                raise InputError("No part of the chain is independent of the rest, so it cannot be cross-fitted.")
             self._fits.append((Fit(cloud, training), np.flatnonzero(cloud.samples.local_part(labels) == fold)))
             folds.append(self._fold(*self._fits[-1], held))
         self.summary = Summary(folds, draws.fit.curve())

@@ -12,6 +12,7 @@ NULL = 1e-12
 """Eigenvalues below this share of the largest count as zero."""
 ROUNDING = 1e-13
 """What is left of sev below this share of sev(0) is rounding."""
+_GAP = 1e5
 _SCAN_PER_DECADE = 40
 _TABLE_ENTRIES = 2**20
 
@@ -50,6 +51,16 @@ class Curve:
             float(probabilities @ [curve.least_mse for curve in curves]),
             float(probabilities @ [curve.least_sev for curve in curves]),
         )
+
+    def with_cut_off(self, mass: float, floor: float) -> "Curve":
+        """The curve with the mass of the eigenvalues that count as zero put back, at the highest place it could have.
+
+        That matters where the spectrum fades into rounding, as for a smooth field: d and very large μ then depend on
+        where it is cut. Below a clear gap the mass is itself rounding, and this curve is returned.
+        """
+        if not self.nodes.size or mass <= ROUNDING**2 * self.masses.sum() or self.nodes.min() > _GAP * floor:
+            return self
+        return Curve(np.r_[floor, self.nodes], np.r_[mass, self.masses], self.least_mse, self.least_sev - mass / floor)
 
     def moment(self, power: int) -> float:
         """∫ σ^power dν, in an order that does not overflow for a tiny σ."""

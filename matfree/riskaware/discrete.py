@@ -42,6 +42,7 @@ class Discrete(ExactModel):
     ) -> None:
         self.team = team_of(comm)
         self._cloud = Cloud(points, weights, mass, self.team, split, "points")
+        self._size = self._cloud.state.space.size
 
     def _source(self, settings: Settings) -> Source:
         return _DiscreteSource(self._cloud)
@@ -56,6 +57,8 @@ class Fit:
         The mean, and the eigenvectors and non-zero eigenvalues of the covariance, rising.
     skew
         t along each axis.
+    cut_mass
+        ‖t‖² along the axes whose variance counts as zero.
     s, v
         The mse and sev of the mean.
     """
@@ -72,12 +75,15 @@ class Fit:
         self.s = float(team.sum(self._weights @ squares))
         self._excess = squares - self.s
         self.v = float(team.sum(self._weights @ self._excess**2))
-        self.variances, self.axes = team.once(_principal_axes, team.sum(covariance))
+        values, vectors = team.once(_principal_axes, team.sum(covariance))
+        kept = values > NULL * values.max(initial=0.0)
         weighted = self._weights * self._excess
-        self.skew = team.sum(weighted @ cloud.coordinates - weighted.sum() * self.mean) @ self.axes
+        skew = team.sum(weighted @ cloud.coordinates - weighted.sum() * self.mean) @ vectors
         # A symmetric distribution has t = 0, and rounding must not give it a skew.
-        if np.linalg.norm(self.skew) <= _ROUNDING * np.sqrt(self.s * (self.v + self.s**2)):
-            self.skew[:] = 0.0
+        if np.linalg.norm(skew) <= _ROUNDING * np.sqrt(self.s * (self.v + self.s**2)):
+            skew[:] = 0.0
+        self.variances, self.axes, self.skew = values[kept], vectors[:, kept], skew[kept]
+        self.cut_mass = float(np.sum(skew[~kept] ** 2))
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some of this rank's points less the mean, a few at a time."""
@@ -105,9 +111,7 @@ class Fit:
 def _principal_axes(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not covariance.size:
         return np.zeros(0), covariance
-    values, vectors = scipy.linalg.eigh(covariance, driver="evd", check_finite=False)
-    kept = values > NULL * values[-1]
-    return values[kept], vectors[:, kept]
+    return scipy.linalg.eigh(covariance, driver="evd", check_finite=False)
 
 
 def weighted_scores(cloud: Cloud, errors: np.ndarray) -> tuple[float, float]:
@@ -120,9 +124,13 @@ def weighted_scores(cloud: Cloud, errors: np.ndarray) -> tuple[float, float]:
 class _DiscreteSource(Source):
     def __init__(self, cloud: Cloud) -> None:
         self._fit = Fit(cloud, cloud.weights)
-        self.inner = self.outer = self._fit.curve()
+        self.inner = self._fit.curve()
+        self.outer = self.inner.with_cut_off(self._fit.cut_mass, NULL * self._fit.variances.max(initial=0.0))
 
     def estimates(self, mu: np.ndarray) -> np.ndarray:
+        self.converge(
+            lambda curve: curve.scores(mu)[0], self.accuracy, f"The estimate at μ = {mu.max(initial=0.0):.3g}"
+        )
         return self._fit.estimates(mu)
 
     def score(self, estimator: Any) -> tuple[float, float]:

@@ -31,10 +31,11 @@ class Ensemble(Model):
     samples
         An (S, n) array, which may be mapped from a file, or S numbers for a scalar state.
     weights
-        Importance weights, up to a factor. Pass them rather than resample: copies of a draw would count as independent.
+        Importance weights, up to a factor. Copies that resampling left are merged into weights.
     chain
-        True if the rows are consecutive states of a Markov chain, and False if they are independent, in any order.
-        By default the correlation between neighbouring rows decides.
+        True if the rows are consecutive states of Markov chains, one chain after another or taking turns,
+        and False if they are independent, in any order.
+        By default the correlation between rows decides.
     mass
         The norm of the error, ``‖e‖² = eᵀ M e``: a number, a diagonal or an operator.
     comm
@@ -63,7 +64,7 @@ class Ensemble(Model):
             raise InputError(f"chain must be True, False or None, but is {chain!r}.")
         self.team, self._chain = team_of(comm), None if chain is None else bool(chain)
         self._draws = Draws(Cloud(samples, weights, mass, self.team, split, "samples"), self._chain)
-        self.effective_size = self._draws.effective
+        self.effective_size, self._size = self._draws.effective, self._draws.cloud.state.space.size
 
     def skew_test(self) -> Estimate:
         """An unbiased estimate of ‖t‖², in any dimension. If its interval lies above zero, the mean can be improved on.

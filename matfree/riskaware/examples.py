@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from matfree.errors import InputError
 from matfree.operators.arrays import positive_number, whole_number
 from matfree.riskaware.joint import Joint
 from matfree.riskaware.kernels import Stationary
@@ -25,7 +26,9 @@ def lognormal(comm: Any = None, variance: float = 1.0, noise_variance: float = 0
 
 def field(comm: Any = None, size: int = 200, dim: int = 1, variance: float = 0.25, length: float = 0.2) -> LogNormal:
     """A log-normal field on the unit cube, with `size` cells along each side and an exponential covariance."""
-    shape = (whole_number(size, "size", 1),) * whole_number(dim, "dim", 1)
+    if whole_number(dim, "dim", 1) > 3:
+        raise InputError(f"dim must be 1, 2 or 3, but is {dim}.")
+    shape = (whole_number(size, "size", 1),) * int(dim)
     variance, length = positive_number(variance, "variance"), positive_number(length, "length")
     covariance = Stationary(lambda distance: variance * np.exp(-distance / length), shape)
     return LogNormal(0.0, covariance, mass=1 / covariance.shape[0], comm=comm)

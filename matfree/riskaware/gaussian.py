@@ -28,7 +28,7 @@ def covariance_of(work: Workspace, rtol: float = SOLVER_RTOL) -> Operator:
 class GaussianFrontier(Frontier):
     """A Gaussian has t = 0, so the mean is best for every μ: mse = tr(MΓ), sev = 2 tr((MΓ)²) and d = 0."""
 
-    method, sampled, mu_star = "gaussian", True, 0.0
+    method, sampled = "gaussian", True
 
     def __init__(self, given: InverseProblem | Posterior, settings: Settings) -> None:
         self._posterior = given if isinstance(given, Posterior) else None
@@ -46,7 +46,7 @@ class GaussianFrontier(Frontier):
         for name, estimate in (("mse", mse), ("sev", sev)):
             if not estimate.converged:
                 raise ConvergenceError(f"{name} did not converge: {estimate}. {estimate.reason}", estimate)
-        self._values, self.h = (mse.value, sev.value), mse.value * sev.value
+        self._values, self._least = (mse.value, sev.value), (mse.value * sev.value, 0.0)
         solver_error = 1 + 4 * self._solver_rtol * np.array([-1, 1])
         self._intervals = np.maximum(0.0, [mse.interval, sev.interval]) * solver_error
 

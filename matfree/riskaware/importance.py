@@ -10,6 +10,7 @@ import numpy as np
 from matfree.errors import ConvergenceError, InputError
 from matfree.operators.arrays import real_array
 from matfree.parallel.collectives import SOLO, Team
+from matfree.parallel.machine import require_memory
 from matfree.riskaware.base import Frontier, Model, Settings
 from matfree.riskaware.cloud import Cloud
 from matfree.riskaware.crossfit import CrossFit, Draws
@@ -94,6 +95,7 @@ class _Weighted(Posteriors):
             kept = values > top + _LOWEST_LOG_WEIGHT
             batches.append(states[kept])
             logs.append(values[kept])
+            require_memory(3 * sum(batch.nbytes for batch in batches), "The weighted draws", "Lower effective_samples.")
             if kept.any():
                 sums = np.logaddexp(sums, [np.log(np.exp(k * (logs[-1] - top)).sum()) + k * top for k in (1, 2)])
                 effective = float(np.exp(2 * sums[0] - sums[1]))

@@ -1,5 +1,6 @@
 """The relative covariance E = expm1(K) of a log-normal field, by tiles or by FFT."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ Entrywise = Callable[[np.ndarray], np.ndarray]
 
 LARGEST_LOG_VARIANCE = 50.0  # the product mse·sev grows like exp(10 K)
 LARGEST_TILED_SIZE = 200_000
-_TILE = 256  # two tiles fit in a core's cache
+_TILE = 512  # small enough to be still in cache when its transpose is applied
 _KEPT_BYTES = 2**30
 
 
@@ -82,6 +83,9 @@ class Relative(ABC):
 
     def __init__(self, covariance: Any, space: Space, log_variance: np.ndarray) -> None:
         self._covariance, self.space, self.log_variance = covariance, space, log_variance
+        if space.team.size > 1:
+            glimpse = _dense(covariance[np.ix_(*[np.arange(0, space.size, 1 + space.size // 16)] * 2)])
+            space.team.require_same(zlib.crc32(log_variance.tobytes() + glimpse.tobytes()), "covariance")
         wrong = np.flatnonzero(~((log_variance >= 0) & (log_variance <= LARGEST_LOG_VARIANCE)))
         if wrong.size:
             raise InputError(

@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 _FIRST_STEPS = 8
 _BASIS_BYTES = 1.2e9
-_DEFAULT_STEPS = (64, 5000)
+_ORTHOGONALIZATION = 3e10  # size × steps², so that a value out of reach is refused within about a minute
+
+
+def default_steps(size: int) -> int:
+    return int(max(64, min(_BASIS_BYTES / (8 * size), math.sqrt(_ORTHOGONALIZATION / size))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +50,15 @@ class KrylovSource(Source):
         state, operator = moments.state, moments.covariance @ moments.state.mass
         self.size, self._null = state.space.size, max(NULL, 10 * operator.accuracy)
         self.accuracy = self._null
-        self._limit = settings.max_steps or int(np.clip(_BASIS_BYTES / (8 * self.size), *_DEFAULT_STEPS))
+        self.limit = settings.max_steps or default_steps(self.size)
         self._memory = team_bytes(state.team)
         self._run = Lanczos(operator, moments.t, state.mass)
-        self._extend(min(_FIRST_STEPS, self._limit))
+        self._extend(min(_FIRST_STEPS, self.limit))
 
     def refine(self) -> bool:
-        if self._run.exhausted or self.steps >= self._limit:
+        if self._run.exhausted or self.steps >= self.limit:
             return False
-        self._extend(min(max(4, self.steps // 4), self._limit - self.steps))
+        self._extend(min(max(4, self.steps // 4), self.limit - self.steps))
         return True
 
     def _extend(self, steps: int) -> None:
@@ -71,11 +75,15 @@ class KrylovSource(Source):
         self._values, self._vectors = values, vectors[:, kept]
         inner = Curve.of_moments(values[kept], masses[kept], s, v)
         self._require_consistent(values, float(masses[~kept].sum()), inner)
-        self.inner = self.outer = replace(inner, least_sev=max(0.0, inner.least_sev))
+        self.inner = outer = replace(inner, least_sev=max(0.0, inner.least_sev))
+        self._cut_mass = float(masses[~kept].sum())
         if not run.exhausted:
             nodes, weights = run.radau(self._floor)
-            kept = nodes >= self._floor
-            self.outer = Curve.of_moments(nodes[kept], run.norm**2 * weights[kept], s, v)
+            masses, kept = run.norm**2 * weights, nodes >= self._floor
+            outer = Curve.of_moments(nodes[kept], masses[kept], s, v)
+        if self.inner.with_cut_off(self._cut_mass, self._floor) is self.inner:
+            self._cut_mass = 0.0
+        self.outer = outer.with_cut_off(self._cut_mass, self._floor)
 
     def _require_consistent(self, values: np.ndarray, null_mass: float, inner: Curve) -> None:
         """Refuse moments that no distribution has, as soon as the run shows it."""
@@ -107,13 +115,15 @@ class KrylovSource(Source):
 
     def _relative_error(self, mu: np.ndarray) -> float:
         """A bound on the error of the shift from the mean, from the residual of its linear system."""
-        mu = mu[mu > 0]
-        if self._run.exhausted or not mu.size:
+        if self.outer is self.inner:
             return 0.0
-        factors = 2 * gains(np.maximum(self._values, self._floor), mu) * np.c_[self._run.off_diagonal]
-        log_errors = np.log(factors).sum(axis=0) + np.log(gains(np.array([self._floor]), mu)[0])
-        sizes = np.linalg.norm(self._vectors[:1].T * gains(self.inner.nodes, mu) / mu.clip(max=1.0), axis=0)
-        return math.exp(min(700.0, (log_errors - np.log(sizes) - np.log(mu.clip(max=1.0))).max()))
+        mu = mu[mu > 1e-100 / self._floor]  # below, the estimate is the mean
+        sizes = np.sqrt(self.inner.masses @ gains(self.inner.nodes, mu) ** 2)
+        residuals = np.full(len(mu), math.sqrt(self._cut_mass))
+        if not self._run.exhausted:
+            factors = 2 * gains(np.maximum(self._values, self._floor), mu) * np.c_[self._run.off_diagonal]
+            residuals += self._run.norm * np.exp(np.log(factors).sum(axis=0).clip(max=100))
+        return float((residuals * gains(np.array([self._floor]), mu)[0] / sizes).max(initial=0.0))
 
     def score(self, estimator: Any) -> tuple[float, float]:
         moments, state = self._moments, self._moments.state

@@ -63,6 +63,7 @@ class LogNormal(ExactModel):
         native = covariance.domain if isinstance(covariance, Operator) else Space.serial(size)
         self.team = native.team if comm is None else team_of(comm)
         state = State(Layout(self.team, native), mass, scalar=scalar)
+        self._size = size
         if isinstance(covariance, Stationary):
             self._grid = covariance.grid
         log_mean = self._log_mean(state, mean)
@@ -71,6 +72,8 @@ class LogNormal(ExactModel):
             require_symmetric_positive(operator, "covariance")
             self._relative: Relative = _tiled(operator)
         else:
+            if state.weights is None and isinstance(covariance, np.ndarray):
+                covariance = covariance.copy()  # `with_mean` reads it again, perhaps after its owner changed it
             self._relative = (Circulant if isinstance(covariance, Stationary) else Tiled)(covariance, state.space)
         self._moments = _moments(state, log_mean, self._relative)
 
@@ -86,6 +89,7 @@ class LogNormal(ExactModel):
         model, fields = cls.__new__(cls), posterior.problem.fields
         state = State(fields, posterior.workspace.setting.norm.given)
         model.team, model._relative = fields.team, _tiled(covariance_of(posterior.workspace))
+        model._size = fields.space.size
         model._moments = _moments(state, fields.take(posterior.mean, "mean"), model._relative)
         return model
 

@@ -56,7 +56,7 @@ class Moments(ExactModel):
         comm: Any = None,
     ) -> None:
         state, operator = covariance_on_state(covariance, mass, comm)
-        self.team = state.team
+        self.team, self._size = state.team, state.space.size
         self.team.require_same((s, v), "s and v")
         s = _trace(state, operator) if s is None else positive_number(s, "s", or_zero=True)
         take = state.layout.take

@@ -9,10 +9,10 @@ from matfree.errors import InputError
 from matfree.operators.arrays import real_array
 from matfree.parallel.collectives import SOLO, team_of
 from matfree.riskaware.base import Frontier, Model, Settings
-from matfree.riskaware.cloud import normalized
 from matfree.riskaware.crossfit import CrossFit, Draws
 from matfree.riskaware.curve import Curve
 from matfree.riskaware.ensemble import Ensemble
+from matfree.riskaware.points import normalized
 from matfree.riskaware.sampled import Posteriors, SampledFrontier
 from matfree.riskaware.shares import Shares
 from matfree.riskaware.source import Source
@@ -54,7 +54,7 @@ class Observations(Model):
         self.team.require_same((self._labels, self._probabilities.tolist()), "The labels and probabilities")
         self._shares, self._models = Shares(self.team, own, len(items)), dict[int, Any]()
 
-        def build(index: int) -> bool:
+        def build(index: int) -> tuple[bool, int]:
             model = self._models[index] = given[index]() if callable(given[index]) else given[index]
             if not isinstance(model, ExactModel | Ensemble):
                 raise InputError(
@@ -63,9 +63,11 @@ class Observations(Model):
                 )
             if model.team is not own:
                 raise InputError("Every posterior must be built on the communicator that is passed as group.")
-            return isinstance(model, Ensemble)
+            return isinstance(model, Ensemble), model._size
 
-        kinds = set(self._shares.collect(build))
+        kinds, sizes = map(set, zip(*self._shares.collect(build), strict=True))
+        if len(sizes) > 1:
+            raise InputError(f"The posteriors must have the same dimension, but have {sorted(sizes)}.")
         if len(kinds) > 1:
             raise InputError("The posteriors must be all Ensemble, or none: exact and sampled scores do not mix.")
         self._sampled = kinds.pop()
@@ -99,8 +101,8 @@ class _Average(Source):
         self._model, self._shares = model, model._shares
         with model.team.together():
             self._sources = {index: model._models[index]._source(settings) for index in self._shares.mine}
-        facts = self._collect(lambda source: (source.size, source.accuracy, source.method))
-        self.size, self.accuracy, self.method = map(max, zip(*facts, strict=True))
+        facts = self._collect(lambda source: (source.size, source.limit, source.accuracy, source.method))
+        self.size, self.limit, self.accuracy, self.method = map(max, zip(*facts, strict=True))
         self._update()
 
     def _collect(self, question: Callable[[Source], T]) -> list[T]:

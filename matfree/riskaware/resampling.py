@@ -9,7 +9,9 @@ from scipy.stats import rankdata
 # Squared errors and their squares have heavy tails, which resampling underrates. The margin over 2.5% pays for that.
 _TAIL = 0.01
 _RESAMPLES = 1000
-_SIGNIFICANT = 4.0  # standard errors of a correlation
+_SIGNIFICANT = 4.0  # standard errors of the correlation at one lag
+_SIGNIFICANT_SOMEWHERE = 5.5  # and of the largest at any lag
+_MOST_WALKERS = 4096
 
 
 def bootstrap_interval(
@@ -40,21 +42,27 @@ def bootstrap_interval(
     return max(0.0, float(low)), max(0.0, float(high))
 
 
-def correlation_time(series: np.ndarray, *, presume: bool) -> float:
-    """How many consecutive samples count as one, for the slowest of some columns.
+def correlation_time(series: np.ndarray, *, presume: bool) -> tuple[float, float]:
+    """How many samples count as one, and over how many rows that reaches, for the slowest of some columns.
 
-    It is Geyer's initial positive sequence, on ranks. Without `presume`, a column that shows no significant
-    correlation between neighbours counts as independent.
+    It is Geyer's initial positive sequence, on ranks. The two differ where several walkers take turns, so that a row
+    resembles not its neighbour but one further on. Without `presume`, a column that shows no significant correlation
+    counts as independent.
     """
-    count, longest = len(series), 1.0
+    count, time, reach = len(series), 1.0, 1.0
     for column in series.T:
         ranks = rankdata(column) - (count + 1) / 2
         if not ranks.any():
             continue
         padded = scipy.fft.next_fast_len(2 * count, real=True)
-        covariances = scipy.fft.irfft(np.abs(scipy.fft.rfft(ranks, padded)) ** 2, padded)[: count - count % 2]
+        covariances = scipy.fft.irfft(np.abs(scipy.fft.rfft(ranks, padded)) ** 2, padded)[:count]
         correlations = covariances / covariances[0]
-        if presume or correlations[1] > min(0.7, _SIGNIFICANT / np.sqrt(count)):
-            pairs = correlations[::2] + correlations[1::2]
-            longest = max(longest, 2 * float(pairs[np.cumprod(pairs > 0) > 0].sum()) - 1)
-    return longest
+        stride = 1 + int(np.argmax(correlations[1 : 1 + min(_MOST_WALKERS, count // 2)]))
+        if correlations[stride] < max(_SIGNIFICANT_SOMEWHERE / np.sqrt(count), 2 * correlations[1]):
+            stride = 1
+        if presume or correlations[stride] > min(0.7, _SIGNIFICANT / np.sqrt(count)):
+            own = correlations[::stride]
+            pairs = own[:-1:2] + own[1::2]
+            found = 2 * float(pairs[np.cumprod(pairs > 0) > 0].sum()) - 1
+            time, reach = max(time, found), max(reach, found * stride)
+    return time, reach

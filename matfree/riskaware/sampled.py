@@ -62,7 +62,7 @@ class SampledFrontier(Frontier):
         nodes = self._plug_in.nodes if self._plug_in.nodes.size else np.ones(1)
         self._grid = np.r_[0.0, log_grid(1e-4 / nodes.max(), 1e4 / max(nodes.min(), 1e-16 * nodes.max()), 10), math.inf]
         self._on_grid = self._mean_scores(self._grid)
-        self.h, self.mu_star = self._minimum()
+        self._least = self._minimum()
 
     def _table(self, mu: np.ndarray) -> np.ndarray:
         return np.array(self._shares.collect(lambda index: self._summaries[index].scores(mu)))
@@ -132,6 +132,7 @@ class SampledFrontier(Frontier):
                 f"The samples cannot support the skewness d: they place it anywhere from {low:.3g} to {high:.3g}. "
                 "Draw more, or use Ensemble.project for d along a few axes."
             )
+        high = max(high, bootstrap_interval(square, strata, self._seed)[1] ** 0.5)
         return float(value), float(low), float(high)
 
     def _interval(self, quantity: str, mu: float) -> tuple[float, float]:

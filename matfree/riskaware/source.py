@@ -27,7 +27,7 @@ class Source:
     outer: Curve
     method = "exact"
     size = 0  # the most Lanczos steps that any posterior could need
-    steps = 0
+    steps, limit = 0, 1  # those taken, and those allowed
     accuracy = 1e-12  # of what `outer` does not cover
     continuum = False  # whether the observations are so many that their eigenvalues have no known range
 
@@ -63,6 +63,12 @@ class Source:
                 raise self.unconverged(name, f"It lies between {ends[0]:.9g} and {ends[1]:.9g}.", tuple(ends))
 
     def unconverged(self, name: str, detail: str, result: object = None) -> ConvergenceError:
+        if self.steps < self.limit:
+            return ConvergenceError(
+                f"{name} is not determined: it depends on eigenvalues of the covariance that are lost in rounding, "
+                "as those of a very smooth field are. Smaller values of μ do not need them.",
+                result,
+            )
         return ConvergenceError(
             f"{name} did not converge in {self.steps} Lanczos steps. {detail} The smallest eigenvalues of the "
             "covariance decide d and very large μ, and on a fine mesh these may have no limit. Ask for a smaller μ, "

@@ -33,14 +33,16 @@ class SpectralFrontier(Frontier):
 
     def __init__(self, source: Source, settings: Settings) -> None:
         self._source, self._rtol, self.method = source, max(settings.rtol, source.accuracy), source.method
-        reach = settings.search_to or (math.inf if source.size <= _SEARCH_ALL_UP_TO_SIZE else None)
+        thorough = settings.search_to is None and source.size <= _SEARCH_ALL_UP_TO_SIZE
         while True:
-            self.h, self.mu_star = source.inner.minimum
+            self._least = source.inner.minimum
             self.searched = self._searched()
-            if self.searched >= max(self.mu_star, reach or _SEARCH_FACTOR * self.mu_star) and self._settled():
-                return
-            if not source.refine():
-                raise source.unconverged("h", f"It is at most {self.h:.9g}.", (0.0, self.h))
+            reach = max(self.mu_star, settings.search_to or _SEARCH_FACTOR * self.mu_star)
+            enough = self.searched >= reach and self._settled()
+            if (enough and (self.searched == math.inf or not thorough)) or not source.refine():
+                break
+        if not enough:
+            self._least = source.unconverged("h", f"It is at most {self.h:.9g}.", (0.0, self.h))
 
     def _settled(self) -> bool:
         inner, outer = self._source.inner, self._source.outer

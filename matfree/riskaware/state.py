@@ -15,6 +15,7 @@ from matfree.parallel.machine import limit_blas_threads
 from matfree.parallel.space import Block
 
 _FACTOR_UP_TO_SIZE = 1000
+_TYPED = 2e-6  # entries saved to six digits make a smooth covariance slightly indefinite
 
 
 class State:
@@ -98,7 +99,7 @@ def require_covariance(matrix: Any, name: str, *, definite: bool = False, roundi
         part /= np.outer(scale, scale)
         if np.abs(part - part.T).max() > max(1e-6, rounding):
             raise InputError(f"{name} is not symmetric.")
-        shift = 0.0 if definite else max(1e-8, len(part) * rounding)
+        shift = 0.0 if definite else max(_TYPED * len(part) ** 0.5, len(part) * rounding)
         try:
             scipy.linalg.cholesky(part + shift * np.eye(len(part)), check_finite=False)
         except np.linalg.LinAlgError as error:
