@@ -2,7 +2,8 @@
 
 from matfree.plots.canvas import save
 from matfree.plots.curves import convergence, spectrum
+from matfree.plots.decisions import design, path
 from matfree.plots.frontier import frontier, tradeoff
-from matfree.plots.maps import fields
+from matfree.plots.maps import fields, sensors
 
-__all__ = ["convergence", "fields", "frontier", "save", "spectrum", "tradeoff"]
+__all__ = ["convergence", "design", "fields", "frontier", "path", "save", "sensors", "spectrum", "tradeoff"]

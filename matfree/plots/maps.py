@@ -10,7 +10,7 @@ import numpy as np
 from matfree.errors import InputError
 from matfree.io.export import Collected, as_case, collect
 from matfree.operators.arrays import real_array, whole_number
-from matfree.plots.canvas import load
+from matfree.plots.canvas import axes_or_new, load
 
 _SPREADS = ("std", "standard deviation", "variance")
 _MOST_NAMES = 25
@@ -45,6 +45,22 @@ def fields(case: Any, values: Mapping[str, Any], *, chosen: Any = None, cut: Any
     return drawn  # noqa: RET504 (the block must end first, to share a failure)
 
 
+def sensors(case: Any, chosen: Any = None, *, ax: Any = None) -> Any:
+    """Draw where a case's sensors stand, seen from above, mark those `chosen`, and return the axes."""
+    if as_case(case).sensor_coordinates is None:
+        raise InputError("The case has no sensor_coordinates.")
+    places, names, marked = _sensors(case, 1, chosen)
+    ax = axes_or_new(ax)
+    _mark(ax, places[:, :2], names, marked)
+    if places.shape[1] == 1:
+        ax.update_datalim(np.column_stack([places, places]), updatey=False)
+        ax.autoscale_view()
+        ax.set(xlabel="x", yticks=[])
+    else:
+        ax.set(xlabel="x", ylabel="y", aspect="equal", adjustable="datalim")
+    return ax
+
+
 @dataclass(frozen=True, eq=False)
 class _View:
     """The unknowns to show, the coordinates that serve as the picture's axes, and the grid that they form."""
@@ -57,7 +73,7 @@ class _View:
 
 def _draw(case: Any, collected: Collected, chosen: Any, cut: Any, axes: Any) -> list[Any]:
     count, view = len(collected.fields), _view(collected, cut)
-    sensors, names, marked = _sensors(case, collected.points.shape[1], chosen)
+    positions, names, marked = _sensors(case, collected.points.shape[1], chosen)
     if axes is None:
         columns = min(count, 4)
         rows = -(-count // columns)
@@ -66,7 +82,7 @@ def _draw(case: Any, collected: Collected, chosen: Any, cut: Any, axes: Any) -> 
     axes = list(np.ravel(axes))
     if len(axes) != count:
         raise InputError(f"There are {len(axes)} axes for {count} fields.")
-    points, places = collected.points[view.rows][:, view.dimensions], sensors[:, view.dimensions]
+    points, places = collected.points[view.rows][:, view.dimensions], positions[:, view.dimensions]
     shown = {title: field[view.rows] for title, field in collected.fields.items()}
     alike = [title for title in shown if str(title).lower() in ("truth", "mean", "posterior mean")]
     for ax, (title, field) in zip(axes, shown.items(), strict=True):
@@ -80,9 +96,9 @@ def _draw(case: Any, collected: Collected, chosen: Any, cut: Any, axes: Any) -> 
             colours = "magma" if str(title).lower() in _SPREADS else "viridis"
             image = _paint(ax, points, field, view.shape, cmap=colours, vmin=scale.min(), vmax=scale.max())
             ax.figure.colorbar(image, ax=ax, shrink=0.85)
-        _mark(ax, places, names, marked)
+        if placed := case.coordinates is not None:  # sensors have no place among mere indices
+            _mark(ax, places, names, marked)
         ax.set_title(f"{title}{view.caption}", parse_math=False, usetex=False)
-        placed = case.coordinates is not None
         for label, dimension in zip((ax.set_xlabel, ax.set_ylabel), view.dimensions, strict=False):
             label("xyz"[dimension] if placed else "index" if points.shape[1] == 1 else f"index {dimension}")
     return axes
@@ -135,8 +151,8 @@ def _paint(ax: Any, points: np.ndarray, field: np.ndarray, shape: tuple[int, ...
 
 
 def _sensors(case: Any, dimensions: int, chosen: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positions and labels of the sensors, and which are marked. Without coordinates they have no place."""
-    if case.sensor_coordinates is None or case.coordinates is None:
+    """The positions and labels of the sensors, and which are marked."""
+    if case.sensor_coordinates is None:
         return np.zeros((0, dimensions)), np.zeros(0), np.zeros(0, dtype=bool)
     places = real_array(case.sensor_coordinates, "sensor_coordinates")
     places = places[:, None] if places.ndim == 1 else places

@@ -1,0 +1,120 @@
+"""Choose the sensors whose data leave the least Bayes risk, and compare them with random designs.
+
+Each observation is a sensor, unless the model or --sensors groups them.
+
+examples:
+  matfree sensors --model heat --count 10 --plot design.png
+  matfree sensors --model poisson --set sensors=400 --target 0.3
+  matfree sensors --forward F.mtx --noise-std 0.01 --prior-std 1 --sensors wells.csv --count 5 --installed W1 "W 7"
+  matfree sensors --forward p.mat:G --noise-std 0.01 --prior-std 1 --prediction p.mat:L --count 5 --json
+"""
+
+import time
+import unicodedata
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import matfree as mf
+from matfree.cli import options
+from matfree.cli.case import Files, open_case
+from matfree.cli.report import Report, aligned, describe_cost, describe_problem, summarize_problem
+from matfree.errors import InputError
+from matfree.parallel.collectives import world
+
+_ARRAYS = ("chosen", "risks", "intervals", "values", "value_intervals", "random_values")
+
+
+def add_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("design")
+    size, add = group.add_mutually_exclusive_group(required=True).add_argument, group.add_argument
+    size("--count", type=options.whole(1), metavar="K", help="how many sensors to add")
+    size("--target", type=options.number, metavar="VALUE", help="add the fewest that bring the criterion to this")
+    add("--installed", nargs="+", action="extend", default=[], metavar="LABEL", help="sensors that are in place")
+    add("--criterion", choices=("risk", "prediction", "information"), help="(default: risk, or prediction if given)")
+    add("--prediction", metavar="FILE", help="a matrix L, to choose by the risk of L m")
+    options.add_problem(parser)
+    options.add_accuracy(parser, without=("atol", "method", "max-solves"))
+    options.add_output(parser, plot="draw the risk against the number of sensors, and where they stand")
+
+
+def run(args: Namespace) -> Report:
+    if args.criterion and (args.criterion == "prediction") != bool(args.prediction):
+        raise InputError("--criterion prediction needs --prediction FILE, and no other criterion takes it.")
+    with open_case(args) as case:
+        problem, start = case.problem, time.perf_counter()
+        design = mf.place_sensors(
+            problem,
+            args.count,
+            sensors=case.sensors,
+            installed=_installed(args.installed, case),
+            criterion=args.criterion,
+            prediction=_prediction(args, problem.shape[1]) if args.prediction else None,
+            target=args.target,
+            **options.accuracy(args),
+        )
+        seconds = time.perf_counter() - start
+    summary = {**vars(design), "seconds": seconds, **summarize_problem(problem)}
+    facts = [
+        ("Problem", describe_problem(problem)),
+        ("Method", "every design was tried" if design.method == "exhaustive" else "greedy choice, then exchanges"),
+        ("Cost", describe_cost(design.cost, seconds)),
+    ]
+    arrays = {name: getattr(design, name) for name in _ARRAYS}
+    text = f"{_table(design)}\n\n{aligned(facts)}"
+    return Report(text, summary, design.converged, problem, arrays=arrays, plot=partial(_plot, case, design))
+
+
+def _installed(words: list[str], case: Any) -> list[Any]:
+    """The labels that these words spell. Where labels are numbers, 7 and 07 are the same."""
+    labels = np.arange(case.problem.shape[0]) if case.sensors is None else np.unique(case.sensors)
+    known = {unicodedata.normalize("NFC", x) if isinstance(x, str) else x: x for x in labels.tolist()}
+    names = [unicodedata.normalize("NFC", word.strip()) for word in words]
+    found = []
+    for part in (part for name in names for part in ([name] if name in known else name.split(",")) if part.strip()):
+        key: Any = part.strip()
+        if labels.dtype.kind in "iuf" and key.lstrip("-").replace(".", "", 1).isdecimal():
+            key = float(key) if "." in key else int(key)
+        if key not in known:
+            raise InputError(f"--installed: there is no sensor {key!r}. The labels are such as {labels[:3].tolist()}.")
+        found.append(known[key])
+    return found
+
+
+def _prediction(args: Namespace, unknowns: int) -> Any:
+    matrix = Files(args).matrix(args.prediction)
+    if matrix.shape == (unknowns, 1):  # one prediction, saved as a column
+        return matrix.T
+    if matrix.shape[1] != unknowns:
+        raise InputError(f"{args.prediction}: the matrix has {matrix.shape[1]} columns for {unknowns} unknowns.")
+    return matrix
+
+
+def _table(design: Any) -> str:
+    from matfree.design.sensors import CRITERIA
+
+    name = CRITERIA[design.criterion]
+    rows = [["", "Sensor", name[0].upper() + name[1:], "95% interval", "Random: median", "best", "Bayes risk"]]
+    rows.append(["0", "", f"{design.initial:.5g}", "", "", "", ""])
+    for index, label in enumerate(design.chosen.tolist()):
+        random, (low, high) = design.random_values[:, index], design.value_intervals[index]
+        best = random.max() if design.criterion == "information" else random.min()
+        shown = str(label) if str(label).isprintable() else repr(label)
+        numbers = [f"{number:.5g}" for number in (np.median(random), best, design.risks[index])]
+        rows.append([str(index + 1), shown, f"{design.values[index]:.5g}", f"[{low:.5g}, {high:.5g}]", *numbers])
+    rows.append(["all", "", f"{design.limit:.5g}", "", "", "", ""])
+    return aligned([row[:-1] if design.criterion == "risk" else row for row in rows])
+
+
+def _plot(case: Any, design: Any, path: str) -> None:
+    from matfree.plots.canvas import load
+
+    placed = case.sensor_coordinates is not None
+    figure = load().figure(figsize=(11 if placed else 6, 4.4), layout="constrained")
+    axes = figure.subplots(1, 1 + placed, squeeze=False)[0]
+    mf.plots.design(design, ax=axes[0])
+    if placed:
+        mf.plots.sensors(case, design.chosen, ax=axes[1])
+    mf.plots.save(axes, path, overwrite=True, comm=world())

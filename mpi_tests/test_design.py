@@ -1,0 +1,55 @@
+from functools import cache
+
+import meshio
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import matfree as mf
+from matfree.parallel.collectives import group_communicator, team_of
+from mpi_tests.launch import LAYOUTS, on_ranks
+
+
+def decide(comm, groups, folder=None):
+    """Sensors and a path from a truncated basis, and from a problem so small that ranks are left empty."""
+    petsc = comm is not None and comm.size > groups
+    group, backend = (group_communicator(team_of(comm), groups), "petsc") if petsc else (None, "scipy")
+    case = mf.models.poisson.build(group, size=13, backend=backend, sensors=150, noise=0.3)
+    problem, weights = case.problem.replace(comm=comm), np.linspace(0, 1, 13**2)
+    path = mf.regularization_path(problem, np.logspace(0, 2, 5), rtol=0.03)
+    truncated = not problem.workspace.basis.complete
+    fitted = mf.regularization_path(problem, np.logspace(-1, 2, 4), case.truth, case.data, rtol=0.03)
+    design = mf.place_sensors(problem, 2, sensors=case.sensors % 11, prediction=weights, random_designs=2)
+    tiny = mf.models.poisson.build(group, size=2, backend=backend, sensors=3).problem
+    tiny = tiny.replace(comm=comm, noise_covariance=1e-4 * (np.eye(3) + 1))
+    few = mf.place_sensors(tiny, 1, sensors=["a", "b", "c"], installed=["b"], random_designs=2)
+    if folder is not None:
+        shared = mf.Case(problem, coordinates=case.coordinates, shape=case.shape)
+        mf.io.export_fields(f"{folder}/m.vtu", shared, {"truth": case.truth})
+        if groups == 2 or comm.size == 3:  # Matplotlib is slow to load, so once with each backend
+            mf.plots.save(mf.plots.fields(shared, {"truth": case.truth}), f"{folder}/m.png", comm=comm)
+        with pytest.raises(mf.InputError, match="same on every rank"):
+            mf.place_sensors(tiny, 1, installed=[comm.rank % 2])
+    numbers = [path.risks, fitted.mse, [fitted.choices["evidence"].beta], design.values, design.risks, few.risks]
+    return np.concatenate(numbers), [*design.chosen.tolist(), *few.chosen.tolist()], truncated, path.cost
+
+
+@cache
+def serial():
+    return decide(None, 1)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), LAYOUTS[1:])
+def test_every_layout_makes_the_serial_decisions_and_files(groups, ranks, tmp_path):
+    results = on_ranks(groups * ranks, decide, groups, str(tmp_path))
+
+    numbers, *rest = serial()
+    assert rest[1]
+    assert_allclose(results[0][0], numbers, rtol=1e-5)
+    for found, *same in results:
+        assert_array_equal(found, results[0][0])
+        assert same == rest
+    mesh, case = meshio.read(tmp_path / "m.vtu"), mf.models.poisson.build(size=13)
+    assert_allclose(mesh.point_data["truth"], case.truth)
+    assert_allclose(mesh.points[:, :2], case.coordinates)
+    assert (tmp_path / "m.png").exists() == (groups in (2, 3))

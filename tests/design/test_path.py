@@ -1,0 +1,205 @@
+import numpy as np
+import pytest
+import scipy.optimize
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.sparse.linalg import aslinearoperator
+
+import matfree as mf
+from matfree.design.scaled import ScaledWorkspace
+from tests.design.dense import blurred, power_law
+
+
+def dense_curves(dense, betas, truth):
+    """Each curve from its definition."""
+    rows = []
+    for beta in betas:
+        lost, variance = np.eye(len(truth)) - dense.gain(beta) @ dense.F, dense.variance(beta)
+        bias, spread = lost @ (truth - dense.mean), np.vdot(dense.M @ lost, lost @ dense.C)
+        squared = bias @ dense.M @ bias
+        rows.append([dense.risk(beta=beta), variance, spread / beta, variance + spread, squared, squared + variance])
+    return dict(
+        zip(("risks", "variances", "biases", "mismatched", "truth_biases", "mse"), np.transpose(rows), strict=True)
+    )
+
+
+def dense_choices(dense, y):
+    root = np.linalg.cholesky(dense.noise)
+    F, d = np.linalg.solve(root, dense.F), np.linalg.solve(root, y - dense.F @ dense.mean)
+    values, vectors = np.linalg.eigh(F @ dense.C @ F.T)
+    squares, values = (vectors.T @ d) ** 2, np.maximum(values, 0)
+
+    def least(curve):
+        grid = np.logspace(-2, 3, 4001)
+        return grid[np.argmin([curve(beta / (beta + values)) for beta in grid])]
+
+    return {
+        "gcv": least(lambda left: squares @ left**2 / left.sum() ** 2),
+        "discrepancy": least(lambda left: abs(squares @ left**2 - len(d))),
+        "evidence": least(lambda left: squares @ left - np.log(left).sum()),
+    }
+
+
+def covered(path, exact):
+    ends = {name: (*intervals.T, exact[name]) for name, intervals in path.intervals.items()}
+    return np.array([(low <= value * (1 + 1e-7)) & (value <= high * (1 + 1e-7)) for low, high, value in ends.values()])
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(0, 99), st.sampled_from([0.0, 0.6]))
+def test_small_paths_are_exact_in_any_order(data, unknowns, seed, correlation):
+    dense, betas = blurred(data, unknowns, seed=seed, width=0.3, correlation=correlation), [10, 0.1, 1, 10]
+    truth, _ = dense.draw(seed)
+
+    path = mf.regularization_path(dense.problem(), betas, truth)
+
+    assert path.converged
+    for name, exact in dense_curves(dense, betas, truth).items():
+        assert_allclose(getattr(path, name), exact, rtol=1e-6, atol=1e-14, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "dense",
+    [blurred(200, 210, width=0.02), power_law(260, 280, decay=1.5, strength=30)],
+    ids=["fast decay", "slow decay"],
+)
+def test_intervals_hold_far_above_the_beta_that_built_the_basis(dense):
+    betas = np.logspace(-0.5, 4, 6)
+    exact, problems = dense_curves(dense, betas, dense.mean), [dense.problem() for _ in range(5)]
+
+    paths = [mf.regularization_path(problem, betas, seed=seed) for seed, problem in enumerate(problems)]
+
+    assert not any(problem.workspace.basis.complete for problem in problems)
+    assert all(path.converged for path in paths)
+    assert np.mean([covered(path, exact) for path in paths]) >= 0.9
+    assert_allclose([path.risks for path in paths], [exact["risks"]] * 5, rtol=0.015)
+    assert_allclose(paths[0].variances + paths[0].biases, paths[0].risks)
+
+
+def test_fifty_betas_cost_little_more_than_the_smallest_and_leave_their_basis():
+    dense = power_law(300, 320, decay=3)
+    problem, betas = dense.problem(), np.logspace(-1, 3, 50)
+    alone = mf.bayes_risk(dense.problem(prior=mf.GaussianPrior(std=betas[0] ** -0.5)))
+
+    path, again = mf.regularization_path(problem, betas), mf.regularization_path(problem, betas[::7])
+
+    assert path.cost.solves <= 1.2 * alone.cost.solves
+    assert again.cost.solves == 0
+    assert mf.bayes_risk(problem).cost.solves < mf.bayes_risk(dense.problem()).cost.solves / 2
+
+
+def test_the_scaled_basis_is_the_basis_of_the_scaled_problem():
+    dense = blurred(60, 50, correlation=0.5)
+    problem, scaled = dense.problem(), dense.problem(prior=mf.GaussianPrior(covariance=dense.C))
+    scaled = scaled.replace(noise_covariance=dense.noise * 0.01).workspace
+    view = ScaledWorkspace(problem.workspace, 0.01)
+    for block in np.split(np.random.default_rng(0).normal(size=(60, 12)), 3, axis=1):
+        view.absorb(block)
+        scaled.absorb(block)
+    probes = np.eye(50, 3)
+
+    assert_allclose(view.basis.covariance.apply(probes), scaled.basis.covariance.apply(probes), atol=1e-9)
+    for name in scaled.basis.increments.dtype.names:
+        assert_allclose(view.basis.increments[name], scaled.basis.increments[name], rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("smallest", [1e-2, 1e-11])
+@pytest.mark.parametrize(("data", "unknowns"), [(220, 230), (90, 25)])
+def test_the_rules_choose_as_dense_algebra_does(data, unknowns, smallest):
+    dense = blurred(data, unknowns, width=0.04, correlation=0.7, seed=1)
+    (truth, y), problem = dense.draw(3), dense.problem()
+
+    path = mf.regularization_path(problem, np.geomspace(smallest, 1e3, 9), truth, y)
+
+    def mse(t):
+        return dense_curves(dense, [np.exp(t)], truth)["mse"][0]
+
+    best = np.exp(scipy.optimize.minimize_scalar(mse, bounds=(-4, 6), options={"xatol": 1e-3}).x)
+    assert path.converged
+    assert data < 100 or not problem.workspace.basis.complete
+    assert {rule: c.beta for rule, c in path.choices.items()} == pytest.approx(
+        {"mse": best, **dense_choices(dense, y)}, rel=0.02
+    )
+    assert_allclose(path.mse[-3:], dense_curves(dense, path.betas[-3:], truth)["mse"], rtol=1e-2)
+
+
+def test_an_optimum_outside_the_range_is_not_passed_off_as_a_choice():
+    dense = blurred(90, 25, width=0.04, correlation=0.7, seed=1)
+    problem, known = dense.problem(), dense.draw(3)
+
+    high, low = (mf.regularization_path(problem, betas, *known).choices for betas in ([1e3, 1e4], [1e-5, 1e-4]))
+
+    assert all(choice.beta is None for choice in [*high.values(), *low.values()])
+    assert all("smallest β" in choice.note for choice in high.values())
+    assert all("largest β" in choice.note for choice in low.values())
+    assert "no root" in high["discrepancy"].note
+
+
+def test_the_mismatched_risk_is_least_at_the_matching_beta():
+    dense, betas = power_law(200, 220, decay=3), 2.0 ** np.arange(-3, 4)
+
+    path = mf.regularization_path(dense.problem(), betas, tight_variance=True)
+
+    exact = dense_curves(dense, betas, dense.mean)
+    assert path.converged
+    assert betas[np.argmin(path.mismatched)] == 1
+    assert path.mismatched[3] == pytest.approx(path.risks[3])
+    assert_allclose([path.mismatched, path.variances], [exact["mismatched"], exact["variances"]], rtol=1e-2)
+
+
+@pytest.mark.parametrize("betas", [[1e-20, 1, 1e20], [1e-7, 1], [1e12, 1e30]])
+@pytest.mark.parametrize("noise", [1.0, 1e-9])
+def test_extreme_scales_lose_no_digits(betas, noise):
+    sizes = np.array([1, 1e-3, 1e-6, 1e-9])
+    problem = mf.InverseProblem(np.diag(sizes), mf.GaussianPrior(std=1), noise_std=noise)
+
+    path = mf.regularization_path(problem, betas)
+
+    assert path.converged
+    assert_allclose(path.risks, [(1 / (beta + (sizes / noise) ** 2)).sum() for beta in betas], rtol=1e-3)
+
+
+def test_a_prior_without_an_exact_trace():
+    dense, betas = blurred(100, 700), [0.3, 30]
+    problem = dense.problem(prior=mf.GaussianPrior(covariance=aslinearoperator(dense.C)), mass=None)
+    dense.M = np.eye(700)
+
+    path = mf.regularization_path(problem, betas, rtol=0.03)
+
+    assert path.converged
+    assert_allclose(path.risks, [dense.risk(beta=beta) for beta in betas], rtol=0.04)
+
+
+def test_data_that_say_nothing_leave_the_prior():
+    problem = mf.InverseProblem(np.zeros((3, 5)), mf.GaussianPrior(std=2), noise_std=1)
+
+    path = mf.regularization_path(problem, [1, 4], truth=np.ones(5), data=np.zeros(3))
+
+    assert_allclose([path.risks, path.mismatched, path.mse], [[20, 5], [20, 20], [5, 5]])
+    assert all(choice.beta is None for choice in path.choices.values())
+
+
+def test_a_basis_that_cannot_fit_is_refused():
+    with pytest.raises(mf.TooLargeError, match="memory_limit"):
+        mf.regularization_path(power_law(300, 320, decay=1).problem(memory_limit=5e5), [1, 10])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"betas": []}, "vector of 1 to"),
+        ({"betas": np.ones((2, 2))}, "vector of 1 to"),
+        ({"betas": [1, 0]}, "index 1"),
+        ({"betas": [np.nan]}, "index 0"),
+        ({"betas": "1"}, "numbers"),
+        ({"betas": 1, "truth": np.ones(4)}, "truth has 4"),
+        ({"betas": 1, "data": 3.0}, "vector of observations"),
+        ({"betas": 1, "data": [1, 2, np.inf, 4]}, "index 2"),
+        ({"betas": 1, "rtol": -1}, "rtol"),
+    ],
+)
+def test_bad_input_is_refused_before_any_solve(arguments, message):
+    problem = blurred(4, 5).problem()
+    with pytest.raises(mf.InputError, match=message):
+        mf.regularization_path(problem, **arguments)
+    assert problem.workspace.cost.solves == 0
