@@ -1,6 +1,5 @@
 """Between the caller's layout and the one that the algorithms use."""
 
-import zlib
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,9 @@ class Layout:
         block = self.grid.to_shared(array)
         self.space.require_finite(block, name)
         if self.grid.groups > 1:
-            same = _checksum(self.grid.to_native(block)) == _checksum(array)
+            # Groups that compute the same values with a parallel solver can differ by rounding.
+            slack = 1e-10 * self.team.max(np.abs(block).max(axis=0, initial=0))
+            same = np.all(np.abs(self.grid.to_native(block) - array) <= slack)
             if self.team.max(not same):
                 raise InputError(f"{name} differs between ranks. Every group must pass the same values.")
         return block
@@ -63,7 +64,3 @@ class Layout:
             if operator.shape != (self.space.size,) * 2:
                 raise InputError(f"{name} has shape {operator.shape}, but must have {(self.space.size,) * 2}.")
         return deal(operator, self.space, self.space)
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array + 0.0).data)  # adding zero makes −0 and 0 alike
