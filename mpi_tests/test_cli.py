@@ -33,7 +33,8 @@ def build(comm, size=30, fail="", backend="scipy"):
         for row in range(*F.getOwnershipRange()):
             F[row, row] = d[row] * PETSc.Options().getReal("scale")
         F.assemble()
-    return mf.InverseProblem(F, mf.GaussianPrior(std=1), noise_std=1)
+    # Parallel solvers round differently from one group to the next.
+    return mf.InverseProblem(F, mf.GaussianPrior(std=1), noise_std=1 + 1e-15 * (MPI.COMM_WORLD.rank // comm.size))
 """
 EXACT = np.sum(1 / (1 + 1 / np.arange(1.0, 31) ** 2))
 
@@ -77,8 +78,8 @@ def test_any_groups_give_the_serial_answer(tmp_path, backend, capfd):
         4, tmp_path, *(f"{line} --backend {backend}" for line in lines), env={"PETSC_OPTIONS": "-scale 1"}
     )
 
-    reports = [json.loads(output) for output in outputs]
     assert statuses == ["{0}"] * len(lines), errors
+    reports = [json.loads(output) for output in outputs]
     assert_allclose([report["value"] for report in reports[:3]], EXACT)
     assert [report["groups"] for report in reports[:3]] == ([1, 2, 1] if backend == "petsc" else [4, 4, 4])
     main(heat.split())
