@@ -83,7 +83,8 @@ def main() -> None:
     note = (
         "Counts are forward plus adjoint solves with seed 0, the adjoint test included. The reference is min(D, N, "
         "twice the rank that exact eigenpairs need). `hutchinson` is stopped once it has cost as much as the best "
-        "other method. Hutchinson + CG is textbook Hutchinson with prior-preconditioned CG, tuned with the answer known.\n\n"
+        "other method. Hutchinson + CG is textbook Hutchinson with prior-preconditioned CG, tuned with the answer "
+        "known.\n\n"
     )
     publish("solves", header, rows, note + prior_trace_note(50 if quick else 500), quick)
 

@@ -94,7 +94,9 @@ class Sampler:
         if not self._work.basis.has_room(solve.width) or (isinstance(solve, BasisSolve) and not solve.grows):
             return False
         if not isinstance(solve, BasisSolve):
-            return self._sampling_error() > _POOR_PRECONDITIONED
+            reached = self.blocks[-1].ends(Term.RISK, False)[0]  # CG on H comes from below
+            low, high = reached.interval()
+            return (high - low) / 2 > _POOR_PRECONDITIONED * self._tolerance.allowed(reached.value)
         gains = self._work.basis.increments["gain"][self._work.basis.rank - self._last_columns :]
         block = self.blocks[-1]
         cut, variance = 2 * float(gains @ gains), block.width * block.present(Term.RISK, True).deviation ** 2

@@ -36,10 +36,10 @@ def cholesky(matrix: Any, *, semidefinite: bool = False) -> Solve | None:
     if not scipy.sparse.issparse(matrix):
         upper, failed = scipy.linalg.lapack.dpotrf(matrix)
         return None if failed else partial(scipy.linalg.cho_solve, (upper, False), check_finite=False)
-    matrix = _compressed_columns(matrix)
+    matrix = compressed_columns(matrix)
     if cholmod():
-        factor = _cholmod_numeric(cholmod().CholeskyFactor(matrix), matrix)
-        return None if factor is None else partial(_cholmod_solve, factor)
+        factor = cholmod_numeric(cholmod().CholeskyFactor(matrix), matrix)
+        return None if factor is None else partial(cholmod_solve, factor)
     factor = _superlu_without_pivoting(matrix)
     if factor is None or (not semidefinite and _superlu_pivots(factor) is None):
         return None
@@ -69,14 +69,14 @@ def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
 
 def pivots_along(pair: Any, steps: Sequence[float]) -> Iterator[np.ndarray | None]:
     """Cholesky pivots of ``pair.real + t * pair.imag`` for each t, in one order; None where it is not definite."""
-    pair = _compressed_columns(pair)
+    pair = compressed_columns(pair)
     analysis = None
     for step in steps:
         values = pair.data.real + step * pair.data.imag  # zeros stay stored, so the pattern never changes
         matrix = scipy.sparse.csc_array((values, pair.indices, pair.indptr), shape=pair.shape)
         if cholmod():
             analysis = cholmod().CholeskyFactor(matrix) if analysis is None else analysis
-            yield _cholmod_pivots(_cholmod_numeric(analysis.copy(), matrix))
+            yield _cholmod_pivots(cholmod_numeric(analysis.copy(), matrix))
         else:
             yield _superlu_pivots(_superlu_without_pivoting(matrix))
 
@@ -91,7 +91,7 @@ def _column_major(block: Block) -> Block:
     return result
 
 
-def _compressed_columns(matrix: Any) -> Any:
+def compressed_columns(matrix: Any) -> Any:
     matrix = scipy.sparse.csc_array(matrix)
     matrix.sum_duplicates()
     matrix.indices, matrix.indptr = (part.astype(np.intc, copy=False) for part in (matrix.indices, matrix.indptr))
@@ -112,7 +112,7 @@ def _silent_cholmod() -> Iterator[None]:
         library.SuiteSparse_config_printf_func_set(ctypes.c_void_p(printer))
 
 
-def _cholmod_numeric(factor: Any, matrix: Any) -> Any:
+def cholmod_numeric(factor: Any, matrix: Any) -> Any:
     try:
         with _silent_cholmod():
             factor.factorize(matrix, ldl=False)
@@ -121,10 +121,10 @@ def _cholmod_numeric(factor: Any, matrix: Any) -> Any:
     return factor
 
 
-def _cholmod_solve(factor: Any, block: Block) -> Block:
+def cholmod_solve(factor: Any, block: Block, system: str = "A") -> Block:
     # It warns of any wide range of pivots, which a mere scaling of rows and columns gives too.
     with warnings.catch_warnings(action="ignore", category=cholmod().CholmodWarning):
-        return factor.solve(_column_major(block)).reshape(block.shape)
+        return factor.solve(_column_major(block), system=system).reshape(block.shape)
 
 
 def _cholmod_pivots(factor: Any) -> np.ndarray | None:
@@ -133,7 +133,7 @@ def _cholmod_pivots(factor: Any) -> np.ndarray | None:
 
 def _superlu(matrix: Any) -> Any:
     """Order symmetrically, at half the fill, where the pivots are likely to stay on the diagonal."""
-    matrix = _compressed_columns(matrix)
+    matrix = compressed_columns(matrix)
     if (np.abs(matrix.diagonal()) >= 0.05 * abs(matrix).max(axis=0).toarray().ravel()).all():
         return _splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.01, options={"SymmetricMode": True})
     return _splu(matrix)

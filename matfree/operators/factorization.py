@@ -12,6 +12,7 @@ from matfree.operators.assembled import Survey, combine, is_assembled, local_row
 from matfree.operators.base import EPSILON, Diagonal, Function, Operator, require_square
 from matfree.operators.fill import SUPERLU_ENTRIES, SUPERNODAL_ENTRIES, factors_fit
 from matfree.operators.matrix import Matrix
+from matfree.operators.substructure import substructured
 from matfree.parallel.machine import require_memory
 from matfree.parallel.space import Block, Space
 
@@ -123,6 +124,9 @@ def _choose_solver(
     def attempt(matrix: Any, definite: bool) -> Inverse | None:
         if whole and definite:
             return _invert_whole(space, matrix, name, facts, definite)
+        ours = definite and factor and facts.is_symmetric and not petsc_solver.has_options(prefix)
+        if ours and (solve := substructured(space, matrix)):
+            return Inverse(Function(space, space, solve), "cholesky")
         solver = petsc_solver.PetscInverse(operator, matrix, name, facts, prefix, definite=definite, factor=factor)
         if solver.failed:
             solver.destroy()

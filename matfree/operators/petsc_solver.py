@@ -52,6 +52,8 @@ class PetscInverse(Operator):
                 mat.scale(0.5)
             if definite:
                 mat.setOption(PETSc.Mat.Option.SPD, True)
+            if not factor:  # on several ranks, multigrid would keep the workspace of its matrix products for good
+                stack.enter_context(_default_options("", {"mat_product_clear": True}))
             for spare_percent in _SPARE_WORKSPACE:
                 self._ksp = ksp = PETSc.KSP().create(mat.getComm())
                 ksp.setOptionsPrefix(prefix)
