@@ -78,12 +78,13 @@ class Advection:
 
 
 class BlackBox(LinearOperator):
-    """The forward map as a user would write it. It counts its sweeps and their seconds, the factorization included."""
+    """The forward map as a user would write it. It counts its sweeps and their seconds, the factorizations included."""
 
     def __init__(self, case: Advection) -> None:
         super().__init__(float, (case.data_size, case.size))
         start = time.perf_counter()
-        self.case, self.solve, self.sweeps = case, factor(case.L).solve, 0
+        self.case, self.sweeps = case, 0
+        self.solve, self.solve_back = factor(case.L).solve, factor(case.L.T).solve  # transposed solves are slower
         self.seconds = time.perf_counter() - start
 
     def _matmat(self, state: np.ndarray) -> np.ndarray:
@@ -99,7 +100,7 @@ class BlackBox(LinearOperator):
         for step in range(STEPS[-1], 0, -1):
             if step in STEPS:
                 state += self.case.B.T @ data[STEPS.index(step) * SENSORS :][:SENSORS]
-            state = self.case.M @ self.solve(state, trans="T")
+            state = self.case.M @ self.solve_back(state)
         return self._charged(state, start)
 
     def _charged(self, result: np.ndarray, start: float) -> np.ndarray:
