@@ -91,7 +91,7 @@ def plot(lines: list[Line]) -> Any:
     axes.set(xscale="log", xlabel="The peer's time over matfree's (hatched: extrapolated)")
     axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside upper right", frameon=False)
     return figure
 
 

@@ -84,13 +84,13 @@ class BlackBox(LinearOperator):
         super().__init__(float, (case.data_size, case.size))
         start = time.perf_counter()
         self.case, self.sweeps = case, 0
-        self.solve, self.solve_back = factor(case.L).solve, factor(case.L.T).solve  # transposed solves are slower
+        self._factors = factor(case.L), factor(case.L.T)
         self.seconds = time.perf_counter() - start
 
     def _matmat(self, state: np.ndarray) -> np.ndarray:
         start, readings = time.perf_counter(), []
         for step in range(1, STEPS[-1] + 1):
-            state = self.solve(self.case.M @ state)
+            state = self._solve(self.case.M @ state, transposed=False)
             if step in STEPS:
                 readings.append(self.case.B @ state)
         return self._charged(np.vstack(readings), start)
@@ -100,8 +100,14 @@ class BlackBox(LinearOperator):
         for step in range(STEPS[-1], 0, -1):
             if step in STEPS:
                 state += self.case.B.T @ data[STEPS.index(step) * SENSORS :][:SENSORS]
-            state = self.case.M @ self.solve_back(state)
+            state = self.case.M @ self._solve(state, transposed=True)
         return self._charged(state, start)
+
+    def _solve(self, block: np.ndarray, transposed: bool) -> np.ndarray:
+        """SuperLU's plain solve is the faster on a block, and its transposed solve on one column."""
+        if block.shape[1] > 1:
+            return self._factors[transposed].solve(block)
+        return self._factors[not transposed].solve(block, trans="T")
 
     def _charged(self, result: np.ndarray, start: float) -> np.ndarray:
         self.sweeps += result.shape[1]
