@@ -66,14 +66,15 @@ class EigenSearch:
         work, due = question.work, 0
         if not self._starts:
             # Narrow blocks reach a higher degree for the same solves, and wide ones keep every group busy.
-            narrow = min(max(2, k // 16), work.width)
+            narrow = min(max(2, k // 32), work.width)
             self._add_starts(question, max(narrow, min(work.width, work.fields.team.size // 4)), seed)
         while True:
             size, width = self._vectors.count, self._front.shape[1]
             if not width or (size >= max(k, due) and self._steps >= self._owed):
                 values, _, residuals = self._ritz(k)
-                due, noise = size + size // 20, max(self.rounding, self._basis.forward.accuracy**2 * self._largest)
-                if (residuals <= np.maximum(0.9 * (tolerance.atol + tolerance.rtol * values), noise / 2)).all():
+                due, noise = size + size // 40, max(self.rounding, self._basis.forward.accuracy**2 * self._largest)
+                floors = noise**2 / np.maximum(values, noise or 1.0) / 2
+                if (residuals <= np.maximum(0.9 * (tolerance.atol + tolerance.rtol * values), floors)).all():
                     if not self._may_hide_copies(values, residuals + noise, k):
                         return True
                     self._patience = self._patience or self._steps

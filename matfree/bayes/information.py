@@ -193,6 +193,7 @@ class _Search:
 
     def _advance(self, run: Quadrature) -> None:
         """Step on, further once the rules have become dearer than the steps."""
+        run.grows = self._method != "auto" or self._question.keeps_growing(self._question.cost.solves)
         for _ in range(1 + 2 * (len(run.gains) // 12)):
             if not run.exhausted and self._question.affords(run.width):
                 run.advance()
@@ -225,6 +226,7 @@ class _Search:
         if self._plain:
             basis = Basis(basis.forward, basis.prior, basis.mass, basis.capacity - basis.rank)
         run = Quadrature(basis, self._probes(work.width))
+        run.grows = self._method != "auto" or self._question.keeps_growing(self._question.cost.solves)
         if not run.exhausted:
             run.advance()
         self._run = run

@@ -247,7 +247,7 @@ class _Search:
         )
         bias = _SOLVER_SHARE * min(relative, 1.0)
         pair = draw(work.setting, self._basis, self._question.fresh(work.width), known.seed, "variance")
-        found = correction(question, pair, bias, work.width)
+        found = correction(question, pair, bias)
         if found is not None:
             known.add(pair[0] - found[0], found[0], quotient(np.ones_like(allowed), allowed))
             known.bias += (bias - known.bias) * work.width / known.samples

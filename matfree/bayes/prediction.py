@@ -1,6 +1,5 @@
 """The posterior of a few linear functions of the unknown, for one Hessian solve each."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from matfree.bayes.hessian import HessianSolve
 from matfree.bayes.problem import InverseProblem, workspace_of
-from matfree.bayes.question import Question
+from matfree.bayes.question import Question, digest
 from matfree.bayes.workspace import Workspace
 from matfree.errors import InputError
 from matfree.linalg.explicit import unit_blocks
@@ -79,7 +78,7 @@ def predict(
     """See `Posterior.predict`."""
     rows, question = _rows(problem, L), Question(work, "prediction", max_solves)
     each = Tolerance(tolerance.rtol, tolerance.atol / max(1, rows.shape[1]))
-    key = tuple(work.fields.team.gather(hashlib.sha256(repr(rows.shape).encode() + rows.tobytes()).digest()))
+    key = digest(work.fields, rows)
     known = _solved.setdefault(work, {})
     found = known.pop(key, None)
     if found is None or (found[1] > each.atol + each.rtol * np.diag(found[0])).any():
@@ -105,9 +104,9 @@ def _covariance(question: Question, rows: Block, tolerance: Tolerance) -> tuple[
     while start < count:
         stop = min(count, start + (work.wide_block if work.basis.complete else work.width))
         allowed = partial(_allowed, question, tolerance, start > 0)
-        run, _ = question.solve(rows[:, start:stop], None, allowed, count - start)
+        run, squares, _ = question.solve(rows[:, start:stop], None, allowed, count - start)
         covariance[:start, start:stop] = work.fields.gram(rows[:, :start], run.solution)
-        covariance[start:stop, start:stop], gaps[start:stop] = run.upper, np.diag(run.gap)
+        covariance[start:stop, start:stop], gaps[start:stop] = run.upper, squares
         start = stop
     covariance = np.triu(covariance) + np.triu(covariance, 1).T
     np.fill_diagonal(covariance, np.maximum(np.diag(covariance), 0))

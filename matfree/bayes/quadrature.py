@@ -44,6 +44,8 @@ class Quadrature:
     ----------
     gains
         The information that each step's directions carried.
+    grows
+        Whether the next directions may join the basis.
     exhausted
         Whether no step is left, so that the samples are exact.
     """
@@ -59,6 +61,7 @@ class Quadrature:
         self._faint: np.ndarray | None = None
         self._lowest = np.zeros((2, self.width, self.width))
         self.gains: list[float] = []
+        self.grows = True
         self.exhausted = not self._directions.shape[1]
 
     @property
@@ -80,13 +83,13 @@ class Quadrature:
 
     def _conjugate(self) -> None:
         basis, directions, start = self._basis, self._directions, self._basis.rank
-        if self.stores and basis.has_room(directions.shape[1]):
+        if self.grows and self.stores and basis.has_room(directions.shape[1]):
             basis.extend(directions)
             held = basis.conjugates
             data, pulled, updates = (part.block(start) for part in (held.data, held.pulled, held.updates))
         else:
             data, pulled, updates = basis.conjugate(directions, *self._previous)[0]
-            self._previous = (basis.empty_conjugates(),)
+            self._previous = (basis.empty_conjugates(directions.shape[1]),)
             self._previous[0].append(data, pulled, updates)
         triangle = basis.data.team.once(np.linalg.inv, np.triu(basis.data.gram(directions, data)))
         size, count = len(self._factor), len(triangle)
@@ -113,7 +116,7 @@ class Quadrature:
     def samples(self) -> Samples:
         """The samples as they stand."""
         if self._faint is not None:
-            return Samples(self._rank, np.multiply.outer([[0.5, 0.5], [1, 1]], self._faint))
+            return Samples(self._rank, np.multiply.outer([[0.5, 0.5], [1.0, 1.0]], self._faint))
         if not self.gains:
             return Samples(self._rank, np.zeros((2, 2, self.width, self.width)))
         coupling = self._coupling if self.measured and not self.exhausted else None

@@ -1,5 +1,6 @@
 """The bookkeeping of one call: its cost, its budget, its progress reports and its switch to exact algebra."""
 
+import hashlib
 from collections.abc import Callable
 from math import inf
 
@@ -9,7 +10,7 @@ from matfree.bayes.hessian import BasisSolve, HessianSolve
 from matfree.bayes.workspace import Progress, Workspace
 from matfree.errors import ConvergenceError
 from matfree.operators.arrays import whole_number
-from matfree.parallel.space import Block
+from matfree.parallel.space import Block, Space
 from matfree.stochastic.estimate import Cost
 
 
@@ -19,7 +20,7 @@ class Question:
     def __init__(self, work: Workspace, name: str, max_solves: int | None = None) -> None:
         self.work, self.basis, self._name = work, work.basis, name
         self.budget = inf if max_solves is None else whole_number(max_solves, "max_solves", 2)
-        self._before = work.cost
+        self._before, self._grows = work.cost, True
         work.begin(self.report, self.budget)
 
     @property
@@ -35,13 +36,14 @@ class Question:
     def complete_if_cheaper(self, expected_solves: float = 0.0) -> bool:
         """Complete the basis if that costs no more than is expected, or than it has cost so far. True if complete.
 
-        The second rule needs no forecast, and keeps the total within 4/3 of exact algebra.
+        The second rule needs no forecast, and keeps the total within twice that of exact algebra.
         """
         work, basis = self.work, self.basis
         price = work.solves_to_complete
         if not basis.complete and price < inf and self.affords(price):
             effort, last_chance = work.columns_to_complete, not self.affords(price + 3 * work.width)
-            if work.setting.is_small or last_chance or effort <= max(expected_solves, 2 * basis.rank, work.width):
+            spent = max(self.cost.solves, 2 * basis.rank, work.width)
+            if work.setting.is_small or last_chance or effort <= max(expected_solves, spent):
                 work.complete(self.report)
         return basis.complete
 
@@ -52,7 +54,14 @@ class Question:
 
     def stores(self, columns: int) -> bool:
         """Whether a Hessian solve for this many columns adds its directions to the basis."""
-        return self.basis.complete or (self.work.setting.preconditioner is None and self.basis.has_room(columns))
+        plain = self.work.setting.preconditioner is None
+        return self.basis.complete or (plain and self._grows and self.basis.has_room(columns))
+
+    def keeps_growing(self, solves_ahead: float) -> bool:
+        """Whether the basis still repays its dense algebra. Once it does not, this call adds no more to it."""
+        if self._grows and self.basis.has_room(self.work.width) and self.affords(2 * self.work.width):
+            self._grows = self.work.is_worth_growing(solves_ahead / 2)
+        return self._grows
 
     def outside(self, data: Block) -> Block:
         """The part of data vectors that is orthogonal to the basis."""
@@ -60,26 +69,37 @@ class Question:
 
     def solve(
         self, x: Block, d: Block | None, allowed: Callable[[HessianSolve], np.ndarray | float], waiting: int
-    ) -> tuple[HessianSolve, bool]:
+    ) -> tuple[HessianSolve, np.ndarray, bool]:
         """Iterate on Γ_post (x + F̃ᵀd) until each column's squared error in the norm of H is `allowed`.
 
-        `waiting` is the number of columns that the call has left. The flag is false if the budget ran out.
+        `waiting` counts the columns that the call must still solve. Returns the iteration, bounds on those squared
+        errors, and whether it finished within the budget.
         """
-        work, run, verified = self.work, None, False
+        work, run, verified, squares = self.work, None, False, np.full(x.shape[1], inf)
         for _ in range(20 * min(work.data.size, work.fields.size) + 1000):
-            if not self.basis.complete and self.complete_if_cheaper(3 * waiting):
+            if not self.basis.complete and self.complete_if_cheaper(2 * waiting):
                 run = None
             run = run or work.start_solve(x, d, preconditioned=self.affords(4 * x.shape[1]))
-            enough = np.maximum(allowed(run), 0.0)
-            if ((run.errors**2 if d is not None else np.diag(run.gap)) <= enough).all():
+            if isinstance(run, BasisSolve):
+                run.grows = self.keeps_growing(2 * waiting * max(run.steps, 4))
+            # Every step lowers the errors, so the last ones measured stay bounds.
+            squares, enough = np.where(np.isfinite(run.errors), run.errors**2, squares), np.maximum(allowed(run), 0.0)
+            if (squares <= enough).all():
                 if verified or isinstance(run, BasisSolve) or not self.affords(run.next_solves):
-                    return run, True
+                    return run, squares, True
                 run.verified_errors()
                 verified = True  # once: a residual that drifts again is at the operator's precision
                 continue
             if not self.affords(run.next_solves):
-                return run, False
+                return run, squares, False
             if not run.advance(enough**0.5):
-                return run, True
+                return run, squares, True
             self.report()
         raise ConvergenceError("A Hessian solve did not converge. Give the problem a preconditioner or more memory.")
+
+
+def digest(space: Space, block: Block) -> tuple[bytes, ...]:
+    """A key, the same on every rank, by which a question about this block is known when it comes again. Collective."""
+    local = hashlib.sha256(repr(block.shape).encode())
+    local.update(np.ascontiguousarray(block).reshape(-1).data)
+    return tuple(space.team.gather(local.digest()))

@@ -25,6 +25,8 @@ from matfree.parallel.space import Block
 Pair = tuple[Block, Block]
 """Fields, and the whitened noise that goes with them."""
 
+_NEARLY_ALL = 10.0
+
 
 @dataclass
 class _Known:
@@ -64,21 +66,25 @@ def posterior_samples(
     question, known = Question(work, "samples", max_solves), _known.setdefault(work, _Known())
     held, accuracy = known.held.get(seed, (0, 0.0))
     held = held if accuracy <= allowed else 0
+    unseen: list[float] = []
     while start < len(samples):
         waiting = len(samples) - start
         free = waiting if known.unseen_signal <= allowed else max(0, min(held - start, waiting))
-        if not free and question.complete_if_cheaper():
+        # Unless the basis is closing in on all that matters, every sample will cost what those so far did.
+        stalled = len(unseen) > 2 and unseen[-1] > unseen[-3] / 4
+        if not free and question.complete_if_cheaper(waiting * question.cost.solves / start if stalled else 0):
             free = waiting
         stop = start + (min(free, work.wide_block) if free else min(waiting, work.width))
         fields, noise = draw(work.setting, work.basis, range(start, stop), seed, "posterior")
         if not free:
-            found = correction(question, (fields, noise), allowed, waiting)
+            found = correction(question, (fields, noise), allowed, more=waiting > 4 * work.width)
             if found is None:
                 raise ConvergenceError(
                     f"{max_solves} solves gave only {start} of the {len(samples)} samples. Raise max_solves or rtol.",
                     samples[:start],
                 )
             fields, known.unseen_signal = fields - found[0], min(known.unseen_signal, found[1])
+            unseen.append(found[1])
             if start <= held and question.stores(work.width):
                 held, known.held[seed] = stop, (stop, allowed)
         samples[start:stop], start = problem.fields.give(mean + fields).T, stop
@@ -102,11 +108,12 @@ def conditioned(basis: Basis, pair: Pair) -> Pair:
     return fields, noise
 
 
-def correction(question: Question, pair: Pair, allowed: float, waiting: int) -> tuple[Block, float] | None:
+def correction(question: Question, pair: Pair, allowed: float, *, more: bool = False) -> tuple[Block, float] | None:
     """What to subtract from samples of Γ_k to make them samples of Γ_post; None if the budget ran out. Collective.
 
     The correction has covariance Γ_k − Γ_post, and is independent of the corrected samples. Its squared error in the
-    norm of H is at most `allowed`. Also returns a bound on the mean squared size that it has in that norm.
+    norm of H is at most `allowed`. Also returns a bound on the mean squared size that it has in that norm. `more`
+    says that many samples will follow.
     """
     (fields, noise), work, count = pair, question.work, pair[0].shape[1]
     if not question.affords(3 * count):
@@ -118,7 +125,9 @@ def correction(question: Question, pair: Pair, allowed: float, waiting: int) -> 
     innovation = signal + question.outside(noise)
     if question.stores(count):
         work.absorb(innovation)  # the solve's first step, which it would otherwise pay to find
-    run, finished = question.solve(work.fields.zeros(count), innovation, lambda _: allowed, waiting)
+        if more and unseen < _NEARLY_ALL and question.affords(2 * count):
+            work.absorb(signal)  # a few more columns now may make the rest free
+    run, _, finished = question.solve(work.fields.zeros(count), innovation, lambda _: allowed, count)
     return (run.solution, unseen) if finished else None
 
 

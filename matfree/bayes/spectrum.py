@@ -91,22 +91,25 @@ def spectrum(
     if basis.complete:
         values, coefficients = ritz_pairs(basis)
         values, directions = values[:k], basis.directions.combine(coefficients[:, :k])
-        largest = values.max(initial=0.0)
-        residuals, rounding = 0 * values, 8 * EPSILON * (basis.rank + 8) * min(1.0, largest)
+        residuals, rounding = 0 * values, 8 * EPSILON * (basis.rank + 8) * min(1.0, values.max(initial=0.0))
     else:
-        values, directions, residuals = search.pairs(k)
-        largest = values.max(initial=0.0)
-        rounding = search.rounding
-    errors = residuals + rounding + _operator_errors(basis, values, largest)
-    zero_error = rounding + float(_operator_errors(basis, np.zeros(1), largest)[0])
-    rank = int((values > errors - residuals).sum())
-    pulled = Span(basis).pull(directions[:, :rank]) / np.sqrt(values[:rank])
+        (values, directions, residuals), rounding = search.pairs(k), search.rounding
+    largest = values.max(initial=0.0)
+    rank = int((values > rounding + _operator_errors(basis, values, largest)).sum())
+    hidden = (values + residuals)[rank:].max(initial=0.0) + rounding
+    zero_error = float(hidden + _operator_errors(basis, np.array([hidden]), largest)[0])
+    pulled = Span(basis).pull(directions[:, :rank])
+    # Rayleigh quotients feel the rounding of the vectors only to second order, where the values lie apart.
+    values = work.fields.dots(pulled, basis.prior.apply(pulled))
+    order = np.argsort(-values, kind="stable")
+    values, steps = values[order], -np.diff(values[order], prepend=np.inf, append=hidden)
+    gaps = np.maximum(np.minimum(steps[:-1], steps[1:]), rounding)
+    errors = residuals[order] + rounding**2 / gaps + _operator_errors(basis, values, largest)
     # Directions that the data do not see fill up the count, but only once none that they do see can be left.
-    vectors = _orthonormal(work, pulled, k - rank if finished else 0, seed)
+    vectors = _orthonormal(work, pulled[:, order] / np.sqrt(values), k - rank if finished else 0, seed)
     count = vectors.shape[1]
-    zero_error = max(zero_error, float((values + errors)[rank:].max(initial=0.0)))
-    met = (errors <= atol + rtol * values)[:rank].all() and (count <= rank or zero_error <= atol + rtol)
-    values, errors = np.append(values[:rank], np.zeros(k))[:count], np.append(errors[:rank], [zero_error] * k)[:count]
+    met = (errors <= atol + rtol * values).all() and (count <= rank or zero_error <= atol + rtol)
+    values, errors = np.append(values, np.zeros(k))[:count], np.append(errors, [zero_error] * k)[:count]
     method = "exact" if basis.complete else "lanczos"
     return Spectrum(values, problem.fields.give(vectors), errors, bool(finished and met), method, question.cost)
 
