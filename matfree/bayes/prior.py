@@ -1,8 +1,9 @@
 """What the algorithms need from a prior."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from matfree.operators.base import Operator
 from matfree.operators.layout import Layout
@@ -28,6 +29,8 @@ class PlacedPrior:
         if the structure yields no cheap exact value.
     diagonal
         Returns the diagonal of C as one column, or None if the structure yields no cheap exact one.
+    tally
+        Counts, under "prior", the products that `trace` and `diagonal` spend. The problem adds its own counts to it.
     """
 
     mean: Block
@@ -36,6 +39,7 @@ class PlacedPrior:
     root: Callable[[], Operator]
     trace: Callable[[Operator | None], tuple[float, float] | None]
     diagonal: Callable[[], Block | None]
+    tally: Counter[str] = field(default_factory=Counter)
 
 
 class Prior(ABC):

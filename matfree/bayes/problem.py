@@ -1,6 +1,5 @@
 """The linear-Gaussian inverse problem."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -88,19 +87,19 @@ class InverseProblem:
         column_bytes = 8.0 * _VECTORS_IN_A_SOLVE * sum(operator.shape)
         memory, width = _memory_and_width(self.fields, column_bytes, memory_limit, block_size)
         self.noise = Noise(self.data, std=noise_std, covariance=noise_covariance)
-        tally: Counter[str] = Counter()
-        solver = Counted(deal(operator, self.fields.space, self.data.space), tally, "forward", "adjoint")
+        placed = prior.place(self.fields)
+        solver = Counted(deal(operator, self.fields.space, self.data.space), placed.tally, "forward", "adjoint")
         data, unknowns = operator.shape
         setting = Setting(
             forward=ForwardMap(solver, (memory - width * column_bytes) / 2, check_adjoint=check_adjoint),
-            prior=prior.place(self.fields),
+            prior=placed,
             norm=Norm(self.fields, mass),
             preconditioner=None if preconditioner is None else self.fields.square(preconditioner, "The preconditioner"),
             width=width,
             block_bytes=column_bytes,
             memory=memory,
             is_small=isinstance(operator, Matrix) and data * unknowns * min(data, unknowns) <= _SMALL_FLOPS,
-            tally=tally,
+            tally=placed.tally,
         )
         self.masked: list[tuple[Block, Workspace]] = []  # the last pattern of dropped observations, if any
         self.workspace = Workspace(setting, self.noise.whiten)

@@ -59,6 +59,15 @@ def test_cost_is_what_the_operator_saw_and_nothing_is_paid_twice():
     assert first.cost.solves + tighter.cost.solves <= afresh.cost.solves + 16
 
 
+@pytest.mark.parametrize("side", [14, 20])
+def test_products_that_find_the_trace_of_a_prior_are_counted(side):
+    case = known("black_box_prior", side)
+    covariance = CountingOperator(case.covariance)
+    problem = mf.InverseProblem(aslinearoperator(case.forward), mf.GaussianPrior(covariance=covariance), noise_std=1.0)
+    before = covariance.forward
+    assert mf.bayes_risk(problem).cost.prior == covariance.forward - before
+
+
 def test_forward_solves_count_towards_exact_algebra_in_parameter_space():
     forward = CountingOperator(with_singular_values(np.geomspace(1e3, 10, 120), 400, 120))
     risk = mf.bayes_risk(mf.InverseProblem(forward, WHITE, noise_std=1.0), rtol=1e-8)

@@ -1,6 +1,7 @@
 """What all priors share: a covariance in the caller's layout, and its placing on a problem's ranks."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, is_dense, unit_blo
 from matfree.operators.adapt import is_petsc
 from matfree.operators.arrays import positive_number, real_array
 from matfree.operators.base import EPSILON, Diagonal, Operator
+from matfree.operators.counting import Counted
 from matfree.operators.dealing import deal
 from matfree.operators.layout import Layout
 from matfree.operators.matrix import Matrix
@@ -24,6 +26,7 @@ Trace = tuple[float, float]
 """A value, and a bound on its absolute error."""
 
 _CACHED_TRACES = 8
+_TRACE_BY_COLUMNS = 256  # past this, sampling after deflation usually takes fewer products
 
 
 class Covariance(ABC):
@@ -79,6 +82,8 @@ class StructuredPrior(Prior):
         variance = None if self._variance is None else non_negative(layout, self._variance, "The prior variance")
         form = self._covariance_on(layout)
         covariance = spread(form.operator, layout)
+        tally: Counter[str] = Counter()
+        counted = Counted(covariance, tally, "prior")
         if variance is not None:
             _check_variance(covariance, variance)
 
@@ -105,7 +110,7 @@ class StructuredPrior(Prior):
                 return spread(Diagonal(form.operator.codomain, values), layout).diagonal()
             if space.size > FEW_COLUMNS and not form.affords_columns:
                 return None
-            products = (units * covariance.apply(units) for _, units in unit_blocks(space))
+            products = (units * counted.apply(units) for _, units in unit_blocks(space))
             return np.maximum(sum(product.sum(axis=1, keepdims=True) for product in products), 0)
 
         def find_trace(mass: Operator | None) -> Trace | None:
@@ -117,10 +122,10 @@ class StructuredPrior(Prior):
             if variance is not None and isinstance(weights, Diagonal):
                 return summed(space, spread(weights, layout).apply(variance))
             found = form.trace(weights, team)
-            if found is not None or not (space.size <= FEW_COLUMNS or form.affords_columns or is_dense(weights)):
+            if found is not None or not (space.size <= _TRACE_BY_COLUMNS or form.affords_columns or is_dense(weights)):
                 return found
             norm = spread(weights, layout)
-            terms = [space.dots(norm.apply(units), covariance.apply(units)) for _, units in unit_blocks(space)]
+            terms = [space.dots(norm.apply(units), counted.apply(units)) for _, units in unit_blocks(space)]
             value, error = summed(Space.serial(space.size), np.concatenate(terms))
             with team.together():
                 accuracy = max(form.accuracy(), weights.accuracy)
@@ -134,7 +139,7 @@ class StructuredPrior(Prior):
                     del self._traces[next(iter(self._traces))]
             return self._traces[key]
 
-        return PlacedPrior(mean, covariance, precision, root, trace, diagonal)
+        return PlacedPrior(mean, covariance, precision, root, trace, diagonal, tally)
 
     def _told_trace(self, mass: Operator | None) -> float | None:
         if self._known_trace is None:
