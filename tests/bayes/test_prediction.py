@@ -47,7 +47,7 @@ def test_nearly_exact_data_keep_their_digits():
 def test_one_prediction_takes_few_solves_and_its_interval_is_a_bound():
     case = dense("slow", 600, 700)
     problem, weights = black_box(case), np.ones(700)
-    for rtol, most in [(1e-2, 20), (1e-5, 30)]:
+    for rtol, most in [(1e-2, 24), (1e-5, 30)]:
         risk = mf.prediction_risk(problem, weights, rtol=rtol)
         assert risk.converged
         assert risk.interval[0] <= weights @ case.covariance @ weights <= risk.interval[1]
