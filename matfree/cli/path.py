@@ -83,7 +83,7 @@ def _betas(args: Namespace) -> np.ndarray:
         raise InputError("--points goes with --range, not with --betas.")
     if (args.points or 0) > _MOST_POINTS:
         raise InputError(f"--points can be at most {_MOST_POINTS}.")
-    return np.array(given) if args.betas else np.geomspace(*given, args.points or _POINTS)
+    return np.array(given) if args.betas else np.geomspace(given[0], given[1], args.points or _POINTS)
 
 
 def _table(path: Any) -> str:

@@ -163,12 +163,9 @@ class _Run:
     def _read(self) -> dict[str, np.ndarray]:
         replay, betas = Replay(self._work, self._seed), self._betas[:, None]
         self._rounding = replay.rounding
-
-        def table() -> np.ndarray:
-            rows = [replay.terms(beta / self._unit) for beta in self._betas]
-            return np.array([[(term.value, *term.interval) for term in row] for row in rows]).transpose(1, 0, 2)
-
-        risks, variances, biases = self._work.data.team.once(table)
+        rows = [replay.terms(beta / self._unit) for beta in self._betas]
+        table = np.array([[(term.value, *term.interval) for term in row] for row in rows])
+        risks, variances, biases = self._work.data.team.broadcast(table).transpose(1, 0, 2)
         # Two ways to write it, each with less cancellation on one side of β = 1.
         mismatched = np.where(betas < 1, risks + variances * (1 / betas - 1), biases + variances / betas)
         return {

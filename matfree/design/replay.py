@@ -62,7 +62,7 @@ class _KnownCeiling:
 
 
 class Replay:
-    """Readings of the scaled problem at any β from ``work.beta`` up. Only the constructor is collective.
+    """Readings of the scaled problem at any β from ``work.beta`` up. Collective.
 
     Attributes
     ----------

@@ -5,5 +5,6 @@ from matfree.plots.curves import convergence, spectrum
 from matfree.plots.decisions import design, path
 from matfree.plots.frontier import frontier, tradeoff
 from matfree.plots.maps import fields, sensors
+from matfree.plots.scaling import scaling
 
-__all__ = ["convergence", "design", "fields", "frontier", "path", "save", "sensors", "spectrum", "tradeoff"]
+__all__ = ["convergence", "design", "fields", "frontier", "path", "save", "scaling", "sensors", "spectrum", "tradeoff"]

@@ -37,7 +37,7 @@ def design(result: Design, *, ax: Any = None) -> Any:
         for count, (label, value) in enumerate(zip(result.chosen, result.values, strict=True), 1):
             ax.annotate(str(label), (count, value), (-3, 4 if rising else -10), **style)
     if not rising:
-        log_if_wide(ax, np.append(values, result.limit))
+        log_if_wide(ax, values)
     ax.set(xlabel="sensors added", ylabel=CRITERIA[result.criterion] + (" (nats)" if rising else ""))
     whole_ticks(ax.xaxis)
     ax.legend()

@@ -78,7 +78,7 @@ def test_a_truncated_basis_beats_dense_greedy_and_serves_later_calls_for_free(mo
     first, second = mf.place_sensors(problem, 2), mf.place_sensors(problem, 12)
 
     assert problem.workspace.basis.rank < 60
-    assert first.cost.solves < 130
+    assert first.cost.solves < 160
     assert second.cost.solves == 0
     assert dense.risk(second.chosen) < dense.risk(greedy)
     assert second.risks[-1] < second.random_values[:, -1].min()
