@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 MESSAGE_ENTRIES = 2**27  # 1 GiB; many MPI libraries fail above 2
 _FAILURE_SECONDS = 2.0
+_TREE_TAG = 1  # `exchange` uses 0
 
 
 class Team:
-    """The ranks of one communicator. Every method is collective, and gives every rank the same bits."""
+    """The ranks of one communicator. Every method but `send` and `receive` is collective; all get the same bits."""
 
     def __init__(self, comm: Any = None, members: tuple[int, ...] = ()) -> None:
         self.members = members  # ranks in the world; empty for a process on its own
@@ -63,6 +64,24 @@ class Team:
         with timing.communication("broadcast", getattr(item, "nbytes", 8)):
             return _mpi("mpi4py.util.pkl5").Intracomm(self._comm).bcast(item, root)  # pkl5 passes the 2 GB limit
 
+    def send(self, array: np.ndarray, rank: int) -> None:
+        """Pass a small array along an edge of a tree, to a rank that calls `receive`. Only these two take part."""
+        with timing.communication("tree", array.nbytes):
+            self._comm.send(array, rank, _TREE_TAG)
+
+    def receive(self, rank: int) -> np.ndarray:
+        """What `rank` passed to `send`."""
+        with timing.phase("communication"):
+            return self._comm.recv(source=rank, tag=_TREE_TAG)
+
+    def fill(self, whole: np.ndarray, ownership: Sequence[range]) -> None:
+        """Complete a C-ordered float block in which each rank has set its own rows."""
+        bounds = whole.shape[1] * np.array([(rows.start, rows.start + len(rows)) for rows in ownership])
+        with timing.communication("collection", whole.nbytes):
+            for index, piece in enumerate(_pieces(whole)):
+                starts, stops = np.clip(bounds - index * MESSAGE_ENTRIES, 0, piece.size).T
+                self._comm.Allgatherv(_mpi().IN_PLACE, [piece, (stops - starts, starts)])
+
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function without collectives on rank 0 alone, and share its result or its failure.
 
@@ -71,7 +90,8 @@ class Team:
         result: Any = None
         with self.together():
             if self.rank == 0:
-                result = function(*arguments)
+                with timing.alone():
+                    result = function(*arguments)
         return self.broadcast(result)
 
     def exchange(self, outgoing: Mapping[int, np.ndarray], incoming: Mapping[int, np.ndarray]) -> None:
@@ -87,7 +107,7 @@ class Team:
         if not sent and not buffers:
             return
         with timing.communication("exchange", sum(part.nbytes for part in sent.values())):
-            requests = [self._comm.Irecv(piece, rank) for rank, part in buffers.items() for piece in _pieces(part)]
+            requests = [self._comm.Irecv(piece, rank, 0) for rank, part in buffers.items() for piece in _pieces(part)]
             requests += [self._comm.Isend(piece, rank) for rank, part in sent.items() for piece in _pieces(part)]
             _mpi().Request.Waitall(requests)
             for rank, part in buffers.items():

@@ -22,10 +22,30 @@ def tall_qr(team: Team, block: np.ndarray, rows: int) -> tuple[np.ndarray, np.nd
     local_q, local_r = _householder(block)
     if team.size == 1:
         return local_q, local_r
-    factors = team.gather(local_r)
-    top_q, top_r = team.once(_householder, np.vstack(factors))
-    start = sum(len(factor) for factor in factors[: team.rank])
-    return local_q @ top_q[start : start + len(local_r)], top_r
+    mixing, top_r = _merge(team, local_r)
+    return local_q @ mixing, team.broadcast(top_r)
+
+
+def _merge(team: Team, triangle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """QR of all ranks' triangles, stacked: this rank's rows of Q and, on rank 0, R.
+
+    They merge in pairs up a binary tree, so no rank factors or holds more than log₂(ranks) pairs.
+    """
+    merges, step = [], 1
+    while step < team.size and not team.rank & step:
+        if team.rank + step < team.size:
+            ours = len(triangle)
+            q, triangle = _householder(np.vstack([triangle, team.receive(team.rank + step)]))
+            merges.append((team.rank + step, q[:ours], q[ours:]))
+        step *= 2
+    mixing = np.eye(len(triangle))
+    if team.rank:
+        team.send(triangle, team.rank - step)
+        mixing = team.receive(team.rank - step)
+    for child, upper, lower in reversed(merges):
+        team.send(lower @ mixing, child)
+        mixing = upper @ mixing
+    return mixing, triangle
 
 
 def _cholesky_pair(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

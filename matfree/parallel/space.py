@@ -95,10 +95,8 @@ class Space:
             return block
         require_memory(8 * self.size * block.shape[1], f"Collecting {block.shape[1]} vectors of {self} on one rank")
         whole = np.empty((self.size, block.shape[1]))
-        self.team.exchange(
-            dict.fromkeys(range(self.team.size), np.ascontiguousarray(block)),
-            {rank: whole[rows.start : rows.stop] for rank, rows in enumerate(self.ownership)},
-        )
+        self.local_part(whole)[...] = block
+        self.team.fill(whole, self.ownership)
         return whole
 
     def first_row(self, mask: np.ndarray) -> int | None:

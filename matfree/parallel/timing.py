@@ -14,6 +14,8 @@ class Profile:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     messages: Counter[str] = field(default_factory=Counter)
     bytes: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)  # how often each phase began
+    alone: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of `seconds`, while others waited
     _phase: str = "dense"
     _since: float = field(default_factory=time.perf_counter)
 
@@ -41,6 +43,8 @@ def record() -> Iterator[Profile]:
 def phase(name: str) -> Iterator[None]:
     """Charge the enclosed time to `name`."""
     outer = [(profile, profile._enter(name)) for profile in _recording]
+    for profile, previous in outer:
+        profile.calls[name] += previous != name
     try:
         yield
     finally:
@@ -56,3 +60,14 @@ def communication(kind: str, size: int) -> Iterator[None]:
         profile.bytes[kind] += size
     with phase("communication"):
         yield
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Note the enclosed time as work that more ranks cannot share. It stays in its phase."""
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        for profile in _recording:
+            profile.alone[profile._phase] += time.perf_counter() - start
