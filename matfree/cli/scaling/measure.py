@@ -1,0 +1,111 @@
+"""One run of a study, on the ranks that were launched."""
+
+import os
+import resource
+import socket
+import sys
+import time
+from argparse import Namespace
+from collections import defaultdict
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import matfree as mf
+from matfree.cli import options
+from matfree.cli.case import load_case
+from matfree.errors import InputError
+from matfree.parallel import timing
+from matfree.parallel.collectives import Team, world
+
+PHASES = ("forward", "adjoint", "prior", "dense", "communication")
+_PROBE_ENTRIES, _PROBE_REPEATS = (1, 2**10, 2**14, 2**17), 5
+
+
+def measure(args: Namespace, entry: dict[str, Any]) -> dict[str, Any]:
+    """Build the problem, estimate its Bayes risk, and return what that took. Collective."""
+    team = world()
+    if team.size != entry["ranks"]:
+        raise InputError(f"The launcher started {team.size} of the {entry['ranks']} ranks. Check --launcher.")
+    # Loading the libraries is no part of the set-up, nor of the problem's memory.
+    for name in ("matfree.bayes.risk", "matfree.models.steady"):
+        import_module(name)
+    if args.backend == "petsc":
+        import_module("matfree.models.placing").load_petsc()
+    idle_memory, start = _peak_bytes(), _start(team)
+    with threadpool_limits(entry["threads"]):
+        problem = load_case(Namespace(**vars(args) | {"groups": entry["groups"]})).problem
+    if problem.fields.grid.groups != entry["groups"]:
+        raise InputError(
+            f"The model does not split its rows over groups of {entry['group_size']} ranks. "
+            "Create its PETSc matrices on comm, or use layouts of one rank a group."
+        )
+    with threadpool_limits(entry["threads"]):  # again, for the libraries that the model has loaded
+        setup_memory, built, processor = _peak_bytes(), _start(team), time.process_time()
+        with timing.record() as profile:
+            risk = mf.bayes_risk(problem, **options.accuracy(args))
+            team.max(0)
+    seconds = sum(profile.seconds.values())
+    core_share = -float(team.max(-(time.process_time() - processor) / seconds))
+    phases = [profile.seconds[name] for name in PHASES]
+    memory = team.gather(_peak_bytes())
+    return {
+        "finished": True,
+        "unknowns": problem.shape[1],
+        "observations": problem.shape[0],
+        **{name: getattr(risk, name) for name in ("value", "interval", "converged", "method")},
+        "cost": asdict(risk.cost),
+        "solves": risk.cost.solves,
+        "block_size": problem.workspace.width,
+        "basis": problem.workspace.basis.rank,
+        "splits_rows": args.backend == "petsc",
+        "setup_seconds": float(team.max(built - start)),
+        "seconds": float(team.max(seconds)),
+        "phases": dict(zip(PHASES, (team.sum(phases) / team.size).tolist(), strict=True)),
+        "slowest_phases": dict(zip(PHASES, team.max(phases).tolist(), strict=True)),
+        # Rank 0 takes part in every kind of message, and does all the work that is not shared.
+        **team.broadcast({name: dict(getattr(profile, name)) for name in ("calls", "messages", "bytes", "alone")}),
+        "peak_memory": max(memory),
+        "total_memory": sum(memory),
+        "idle_memory": int(team.max(idle_memory)),
+        "setup_memory": int(team.max(setup_memory)),
+        "memory_by_rank": memory,
+        "core_share": core_share,
+        **_machines(team, entry["threads"]),
+        "reduction_seconds": _time_reductions(team),
+    }
+
+
+def _start(team: Team) -> float:
+    team.max(0)
+    return time.perf_counter()
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _machines(team: Team, threads: int) -> dict[str, Any]:
+    """A launcher may pin each rank, so a machine's cores are all those that any of its ranks may use."""
+    mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    hosts = defaultdict(list)
+    for host, cores in team.gather((socket.gethostname(), mine)):
+        hosts[host].append(cores)
+    crowded = any(len(ranks) * threads > len(set().union(*ranks)) for ranks in hosts.values())
+    return {"machines": len(hosts), "oversubscribed": crowded}
+
+
+def _time_reductions(team: Team) -> list[tuple[int, float]]:
+    """Bytes and seconds of sums over the ranks. Those within a run include waiting, so they cannot time the network."""
+    timings = []
+    for entries in _PROBE_ENTRIES if team.size > 1 else ():
+        values, seconds = np.ones(entries), []
+        for _ in range(_PROBE_REPEATS):
+            start = _start(team)
+            team.sum(values)
+            seconds.append(time.perf_counter() - start)
+        timings.append((values.nbytes, float(team.max(seconds).min())))
+    return timings

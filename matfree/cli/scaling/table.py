@@ -1,0 +1,138 @@
+"""From the records of a study to its figures, and from those to text."""
+
+import shlex
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+from matfree.cli.report import aligned
+from matfree.cli.scaling.folder import Entry
+from matfree.cli.scaling.measure import PHASES
+from matfree.cli.scaling.projection import LIMITS
+from matfree.parallel.machine import describe_bytes
+
+_TITLES = {"strong": "Strong scaling", "weak": "Weak scaling", "mesh": "Mesh refinement"}
+_BUSY_SHARE = 0.8
+_MARKS = {
+    "*": "oversubscribed: more ranks or threads than cores, so its times say nothing about scaling.",
+    "~": f"a rank had its core for less than {_BUSY_SHARE:.0%} of the time, as on a busy machine.",
+    "!": "not converged.",
+}
+
+
+def summarize(entries: list[Entry]) -> dict[str, Any]:
+    """The study as ``--json`` prints it. Of repeated runs it keeps the one with the median time."""
+    repeats = defaultdict(list)
+    for entry in sorted((entry for entry in entries if entry["finished"]), key=lambda entry: entry["seconds"]):
+        repeats[entry["unknowns"], entry["ranks"], entry["group_size"], entry["size"] or 0].append(entry)
+    runs: list[Entry] = [
+        same[(len(same) - 1) // 2] | {"all_seconds": [entry["seconds"] for entry in same]}
+        for _, same in sorted(repeats.items())
+    ]
+    for run in runs:
+        # Unknowns for each rank and second, against the first run: the usual measure of both strong and weak scaling.
+        first = runs[0]
+        ideal = run["unknowns"] / first["unknowns"] * first["ranks"] / run["ranks"]
+        with_setup = (first["seconds"] + first["setup_seconds"]) / (run["seconds"] + run["setup_seconds"])
+        run["speedup"] = first["seconds"] / run["seconds"]
+        run["efficiency"], run["efficiency_with_setup"] = ideal * run["speedup"], ideal * with_setup
+    shared = {name: entries[0][name] for name in ("study", "arguments", "threads")}
+
+    def own(entry: Entry) -> Entry:
+        return {name: value for name, value in entry.items() if name not in (*shared, "finished")}
+
+    unfinished = [own(entry) for entry in entries if not entry["finished"]]
+    return {**shared, "runs": list(map(own, runs)), "unfinished": unfinished}
+
+
+def measured_rows(study: dict[str, Any]) -> list[list[str]]:
+    """A header, and a row for each finished run."""
+    rows = [["layout", "unknowns", "risk", "solves", "set-up", *PHASES[:-1], "comm.", "time", "efficiency", "memory"]]
+    for run in study["runs"]:
+        seconds = (run["setup_seconds"], *(run["phases"][name] for name in PHASES), run["seconds"])
+        counts = [f"{run['unknowns']:,}", f"{run['value']:.5g}", f"{run['solves']:,}"]
+        outcome = [f"{run['efficiency']:.0%}", describe_bytes(run["peak_memory"])]
+        rows.append([f"{_layout(run)} {_marks(run)}".strip(), *counts, *map(_seconds, seconds), *outcome])
+    return rows
+
+
+def measured_notes(study: dict[str, Any]) -> list[str]:
+    marks = "".join(map(_marks, study["runs"]))
+    return [
+        "A layout is groups x ranks in a group. Phases are seconds, averaged over the ranks; comm. includes waiting. "
+        "Time and efficiency leave out the set-up. Memory is the peak of the largest rank.",
+        *(f"({mark}) {meaning}" for mark, meaning in _MARKS.items() if mark in marks),
+    ]
+
+
+def projected_rows(projection: dict[str, Any]) -> list[list[str]]:
+    rows = [["ranks", "layout", "unknowns", *LIMITS, "time", "efficiency", "limit"]]
+    for point in projection["points"]:
+        seconds = map(_seconds, (*point["terms"].values(), point["seconds"]))
+        outcome = [f"{point['efficiency']:.1%}", point["limit"]]
+        rows.append([f"{point['ranks']:,}", _layout(point), f"{point['unknowns']:,}", *seconds, *outcome])
+    return rows
+
+
+def projected_notes(projection: dict[str, Any]) -> list[str]:
+    last = projection["points"][-1]
+    if not projection["splits_rows"]:
+        rows = "To use more ranks than that, split the rows with --backend petsc."
+    else:
+        origin = "fitted" if projection["rows_measured"] else "assumed: no two runs differ in R"
+        rows = (
+            f"Further ranks split the rows. On R ranks a product is R^{projection['row_power']:.2f} times as fast "
+            f"({origin}); a real solver falls behind that when few rows are left to each rank."
+        )
+    is_known = projection["network_measured"] or projection["network_given"]
+    return [
+        f"At {last['ranks']:,} ranks, {last['terms'][last['limit']] / last['seconds']:.0%} of the time goes to "
+        f"{LIMITS[last['limit']]}.",
+        f"The block size is {projection['block_size']} and a product has {projection['mean_block_width']:.1f} columns "
+        f"on average, so more groups than that wait. A wider block feeds more groups, but can take more solves. {rows}",
+        f"A message takes {1e6 * projection['latency']:.2g} microseconds, and moves "
+        f"{describe_bytes(projection['bandwidth'])} a second."
+        + ("" if is_known else " The runs used one machine: for a network, give --latency and --bandwidth."),
+        f"The model is within {projection['worst_fit_error']:.0%} of the measured times. It leaves out the set-up, "
+        "and holds the counts of solves and messages fixed.",
+    ]
+
+
+def describe(study: dict[str, Any]) -> str:
+    """The report for people."""
+    parts = [f"{_TITLES[study['study']]}: {shlex.join(study['arguments'])}"]
+    if study["runs"]:
+        parts += [aligned(measured_rows(study)), _wrapped(measured_notes(study))]
+    if study["unfinished"]:
+        failures = (
+            f"  {_layout(run)}{', size ' + str(run['size']) if run['size'] else ''}: {_printable(run['error'])}"
+            for run in study["unfinished"]
+        )
+        parts.append("\n".join(["Not finished:", *failures]))
+    if projection := study["projection"]:
+        parts += ["PROJECTION from a cost model, not a measurement (seconds)"]
+        parts += [aligned(projected_rows(projection)), _wrapped(projected_notes(projection))]
+    elif all(run["oversubscribed"] or run["ranks"] == 1 for run in study["runs"]):
+        parts.append("No projection: it needs a finished run on several ranks that is not oversubscribed.")
+    return "\n\n".join(parts)
+
+
+def _layout(run: Entry) -> str:
+    return f"{run['groups']}x{run['group_size']}"
+
+
+def _marks(run: Entry) -> str:
+    crowding = "*" if run["oversubscribed"] else "~" * (run["core_share"] < _BUSY_SHARE)
+    return crowding + "!" * (not run["converged"])
+
+
+def _seconds(value: float) -> str:
+    return f"{value:.3f}" if value < 10 else f"{value:,.1f}"
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _wrapped(notes: list[str]) -> str:
+    return "\n".join(textwrap.fill(note, 118) for note in notes)
