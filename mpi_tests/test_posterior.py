@@ -47,6 +47,11 @@ def answers(comm, groups, petsc):
         whole += [number for found in predictions for number in (*found.mean, *found.covariance.ravel())]
         fields = [variance.value, *post.sample(3, rtol=1e-7), *mf.prior_samples(problem, 2), *modes.vectors.T**2]
         results.append((whole, problem.fields.native.rows, np.array(fields)))
+    # A prior too large for unit vectors, whose diagonal must be sampled.
+    root = aslinearoperator(scipy.sparse.diags_array([1.0, 0.5], offsets=[0, 1], shape=(2600, 2600)))
+    problem = mf.InverseProblem(operator(np.eye(2, 2600)), mf.GaussianPrior(sqrt=root), noise_std=1e-3, comm=comm)
+    variance = mf.posterior(problem, [1, 2]).variance(rtol=0.4)
+    results.append(([variance.cost.prior], problem.fields.native.rows, np.array([variance.value, variance.error])))
     if comm is not None and comm.size > 1:
         with pytest.raises(mf.InputError, match="same on every rank"):
             post.sample(2, seed=comm.rank)

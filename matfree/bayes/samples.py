@@ -25,8 +25,6 @@ from matfree.parallel.space import Block
 Pair = tuple[Block, Block]
 """Fields, and the whitened noise that goes with them."""
 
-_NEARLY_ALL = 10.0
-
 
 @dataclass
 class _Known:
@@ -123,12 +121,25 @@ def correction(question: Question, pair: Pair, allowed: float, *, more: bool = F
     if unseen <= allowed:
         return work.fields.zeros(count), unseen
     innovation = signal + question.outside(noise)
+    if more:
+        _pursue(question, signal, allowed / 100)
     if question.stores(count):
         work.absorb(innovation)  # the solve's first step, which it would otherwise pay to find
-        if more and unseen < _NEARLY_ALL and question.affords(2 * count):
-            work.absorb(signal)  # a few more columns now may make the rest free
     run, _, finished = question.solve(work.fields.zeros(count), innovation, lambda _: allowed, count)
     return (run.solution, unseen) if finished else None
+
+
+def _pursue(question: Question, block: Block, enough: float) -> None:
+    """Block Lanczos while its gains fall fast. If they reach `enough`, the samples that follow are free."""
+    basis, width, gains = question.basis, block.shape[1], []
+    while question.stores(2 * width) and question.affords(5 * width) and not question.complete_if_cheaper():
+        start = basis.rank
+        question.work.absorb(block)
+        gains.append(basis.total("information", start))
+        question.report()
+        if gains[-1] <= enough or (len(gains) > 4 and gains[-1] > gains[-4] / 2):
+            return
+        block = basis.forward.apply(basis.conjugates.updates.block(start))
 
 
 def understatement(count: float, tail: float = 0.025) -> float:
