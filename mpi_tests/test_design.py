@@ -41,7 +41,7 @@ def serial():
 
 @pytest.mark.parametrize(("groups", "ranks"), LAYOUTS[1:])
 def test_every_layout_makes_the_serial_decisions_and_files(groups, ranks, tmp_path):
-    results = on_ranks(groups * ranks, decide, groups, str(tmp_path))
+    results = on_ranks(groups * ranks, decide, groups, str(tmp_path), timeout=90)
 
     numbers, *rest = serial()
     assert rest[1]

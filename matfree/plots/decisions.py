@@ -30,7 +30,9 @@ def design(result: Design, *, ax: Any = None) -> Any:
         ax.plot(counts, np.median(random, axis=0), color="gray", label=f"{len(random)} random: median and range")
     (line,) = ax.plot(counts, values, marker=".", label="chosen")
     ax.fill_between(counts[1:], *result.value_intervals.T, color=line.get_color(), alpha=0.25, linewidth=0)
-    ax.axhline(result.limit, color="black", linestyle="--", linewidth=1, label="all candidates")
+    near = abs(result.limit - values[-1]) <= np.ptp(values)  # a far line would flatten the curves
+    ends = counts[[0, -1]] if near else []
+    ax.plot(ends, np.full(len(ends), result.limit), "k--", linewidth=1, label=f"all candidates: {result.limit:.4g}")
     rising = result.criterion == "information"
     if len(result.chosen) <= _MOST_NAMES:
         style = {"textcoords": "offset points", "size": 8, "ha": "right", "parse_math": False, "usetex": False}
