@@ -71,7 +71,8 @@ class ProbeBlock:
                 gram = variance * self.noise + risk * self.upper
             gram = gram + gaps * self.gap
             # Signs give a multiple of the identity exactly, so it must not count towards the spread.
-            self._means[term, deflated, gaps] = Mean.of_gram(gram - np.trace(gram) / self.width * self.overlaps)
+            mean = Mean.of_gram(gram - np.trace(gram) / self.width * self.overlaps)
+            self._means[term, deflated, gaps] = mean.of_one_sign(self.width)
         return self._means[term, deflated, gaps]
 
     def present(self, term: Term, deflated: bool) -> Mean:
@@ -127,6 +128,20 @@ def pool(blocks: Sequence[ProbeBlock], weights: np.ndarray, term: Term, basis: B
     risk, variance = term.value
     ends = []
     for block in blocks:
-        since = risk * basis.total("gain", block.rank) - variance * basis.total("variance", block.rank)
-        ends.append([end.shifted(since if deflated else 0.0) for end in block.ends(term, deflated)])
+        sides = block.ends(term, deflated)
+        if deflated:
+            since = risk * basis.total("gain", block.rank) - variance * basis.total("variance", block.rank)
+            widening = _shortfall(block, basis.increments["gain"][block.rank :])
+            sides = [replace(end.shifted(since), deviation=widening * end.deviation) for end in sides]
+        ends.append(sides)
     return Pooled(*(weighted_sum(side, weights) for side in zip(*ends, strict=True)))
+
+
+def _shortfall(block: ProbeBlock, gains: np.ndarray) -> float:
+    """How many times the probes understated their own spread, by the gains that the basis has made since, or 1.
+
+    Probes that happen to miss the largest directions look steadier than they are, and stopping at the first narrow
+    interval would pick out just those. The gains are exact parts of what they sampled, so they bound the true spread.
+    """
+    least = float(np.linalg.norm(gains)) * (2 / block.width) ** 0.5
+    return max(1.0, least / max(block.present(Term.RISK, True).deviation, least / 4)) if least > 0 else 1.0

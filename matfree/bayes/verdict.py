@@ -75,9 +75,9 @@ class Verdict:
         below, above = pooled.margins(_REPEATED_TAIL if self._one_sided and term is self._target else TAIL)
         if not (self.deflated and term is Term.RISK):
             return low, high, below, above
-        # The basis can only overstate the risk.
-        lowest, low, high, highest = (min(end, 0.0) for end in (low - below, low, high, high + above))
-        return (low, 0.0, low - lowest, 0.0) if self._one_sided else (low, high, low - lowest, highest - high)
+        # The basis can only overstate the risk. Samples that say otherwise fell short, so they keep their full margin.
+        low, high, highest = (min(end, 0.0) for end in (low, high, high + above))
+        return (low, 0.0, below, 0.0) if self._one_sided else (low, high, below, highest - high)
 
     def _without_samples(self, term: Term) -> Reading:
         level = self._work.ceiling.level()

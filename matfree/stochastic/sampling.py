@@ -7,7 +7,7 @@ mean, so stopping when the interval is narrow does not bias it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import gammaincinv, ndtri, stdtrit
@@ -42,6 +42,18 @@ class Mean:
         sampled_ceiling = float((samples / scale).var(ddof=1)) * (count - 1) / (2 * gammaincinv((count - 1) / 2, 0.02))
         deviation = scale * (min(2 * second, sampled_ceiling) / count) ** 0.5
         return cls(float(samples.mean()), deviation, skewness / count**0.5, pairs / 2)
+
+    def of_one_sign(self, count: int) -> "Mean":
+        """The same mean of `count` samples, with at least the skewness that samples of one sign must have.
+
+        Triple products scatter, and usually fall short. For a semidefinite B the skewness is at least twice the
+        coefficient of variation, and for a falling spectrum it is about half as much again.
+        """
+        largest = _LARGEST_SKEWNESS / count**0.5
+        if not 0 < self.deviation <= 0.6 * largest * abs(self.value):  # too wide a spread to be of one sign
+            return self
+        sign, least = float(np.sign(self.value)), min(largest, 3 * self.deviation / abs(self.value))
+        return replace(self, skewness=sign * max(sign * self.skewness, least))
 
     def shifted(self, offset: float, factor: float = 1.0) -> "Mean":
         """The mean of ``offset + factor * sample``."""
