@@ -22,7 +22,7 @@ from matfree.stochastic.estimate import Cost, Tolerance
 _SHARED = 1e8  # the basis for β = 1 keeps enough digits for a smallest β within this factor
 _EXTREME = 1e100
 _MOST_BETAS = 100_000
-_MOST_TIGHTENINGS = 12
+_MOST_TIGHTENINGS, _CHEAP_STEPS = 15, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,10 +186,15 @@ class _Run:
     def _tighten(self, name: str) -> None:
         """Plan to ever smaller tolerances at the smallest β, until this curve meets its own at every β."""
         term, factor = Term.RISK if name == "risks" else Term.VARIANCE, inf
-        for _ in range(_MOST_TIGHTENINGS):
+        for attempt in range(_MOST_TIGHTENINGS):
             excess = self._excess(self._curve(name))
             if excess.max() <= 1:
                 return
+            # A narrow miss is mostly unfinished solves, which a step where it is widest mends for less than new probes.
+            worst = float(self._betas[np.argmax(excess)]) / self._unit
+            if attempt < _CHEAP_STEPS and excess.max() < 3 and self._work.step_at(worst, self._seed):
+                self._curves = self._read()
+                continue
             # The first β shows what has been reached, and the worst by how much that falls short.
             factor = min(0.95, 0.8 * factor, excess[0] * max(0.95 / excess.max(), 0.25 if excess[0] <= 1 else 0.0))
             known = max(0.0, self._curve(name)[0, 0] - self._curves["risks" if name == "risks" else "variances"][0, 0])

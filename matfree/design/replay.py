@@ -7,6 +7,7 @@ most the squared length of the residual (I − QQᵀ) F̃ Γ_k x, which one bloc
 
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,10 +120,13 @@ class Replay:
         increments["damping"][0] = (beta / (beta + self._modes.values)).sum()
         totals = {block.rank: filters(then.values, beta) @ then.weights for block, then, _, _ in self._blocks}
         totals |= {0: np.zeros(2), len(increments): filters(self._modes.values, beta) @ self._weights}
-        ranks = sorted(totals)
-        increments["gain"][ranks[:-1]], increments["variance"][ranks[:-1]] = np.diff(
-            [totals[r] for r in ranks], axis=0
-        ).T
+        # Between those ranks, the columns share as they do at the smallest β.
+        shape = np.append(np.maximum(self._work.basis.increments["gain"], 0), 0) + np.finfo(float).tiny
+        for start, stop in pairwise(sorted(totals)):
+            shares = shape[start:stop] / shape[start:stop].sum()
+            increments["gain"][start:stop], increments["variance"][start:stop] = np.outer(
+                totals[stop] - totals[start], shares
+            )
         return increments
 
     def _block_at(self, beta: float, block: ProbeBlock, then: _Seen, now: _Seen, crossed: np.ndarray) -> ProbeBlock:

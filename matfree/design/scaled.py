@@ -14,7 +14,7 @@ import scipy.linalg
 from matfree.bayes.basis import INCREMENTS, Basis, Conjugates
 from matfree.bayes.ceiling import Ceiling
 from matfree.bayes.workspace import Progress, Workspace
-from matfree.design.modes import Grams, grams_of
+from matfree.design.modes import Grams, grams_of, modes_of
 from matfree.design.tail import too_large
 from matfree.parallel.columns import Columns
 from matfree.parallel.space import Block
@@ -58,6 +58,10 @@ class ScaledWorkspace(Workspace):
     def on_step(self) -> None:
         self.parent.report(Progress("regularization path", (self.cost - self.question_start).solves))
 
+    def is_worth_growing(self, columns_ahead: float) -> bool:
+        """Always, since the other β learn only from what joins the basis."""
+        return True
+
     def probes(self, count: int, seed: int) -> Block:
         if not self.basis.has_room(count):  # solves outside the basis would say nothing about any other β
             raise too_large(self, "A regularization path", self.basis.rank + count)
@@ -69,6 +73,20 @@ class ScaledWorkspace(Workspace):
         numbers = self.probes_at[seed, rank]
         self.probes_drawn = numbers.start
         return super().probes(len(numbers), seed)
+
+    def step_at(self, beta: float, seed: int) -> bool:
+        """One more step on the newest probes: one that is half paid for, or else one at this β. False if none."""
+        blocks, basis = self.samples["auto", seed], self.parent.basis
+        if basis.complete or not blocks:
+            return False
+        residuals, self.basis.spare = self.basis.spare, self.data.zeros(0)
+        if not residuals.shape[1]:
+            probes, modes, held = self.probes_drawn_at(blocks[-1].rank, seed), modes_of(basis), basis.conjugates.updates
+            removed = modes.mixing * (modes.values / (beta + modes.values)) @ (modes.mixing.T @ held.gram(probes))
+            residuals = basis.forward.apply(basis.prior.apply(probes) - held.combine(removed))
+        added = self.absorb(residuals)
+        self.on_step()
+        return added > 0
 
     def witnesses(self, seed: int) -> Block:
         """F̃ᵀ (I − QQᵀ) ω for random signs ω that never shape the basis. One block of adjoint solves serves for good."""

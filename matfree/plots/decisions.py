@@ -31,7 +31,7 @@ def design(result: Design, *, ax: Any = None) -> Any:
     (line,) = ax.plot(counts, values, marker=".", label="chosen")
     ax.fill_between(counts[1:], *result.value_intervals.T, color=line.get_color(), alpha=0.25, linewidth=0)
     near = abs(result.limit - values[-1]) <= np.ptp(values)  # a far line would flatten the curves
-    ends = counts[[0, -1]] if near else []
+    ends = counts[[0, -1]] if near else counts[:0]
     ax.plot(ends, np.full(len(ends), result.limit), "k--", linewidth=1, label=f"all candidates: {result.limit:.4g}")
     rising = result.criterion == "information"
     if len(result.chosen) <= _MOST_NAMES:

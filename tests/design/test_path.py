@@ -159,13 +159,15 @@ def test_extreme_scales_lose_no_digits(betas, noise):
     assert_allclose(path.risks, [(1 / (beta + (sizes / noise) ** 2)).sum() for beta in betas], rtol=1e-3)
 
 
-def test_a_prior_without_an_exact_trace():
-    dense, betas = blurred(100, 700), [0.3, 30]
+def test_a_prior_without_an_exact_trace(monkeypatch):
+    monkeypatch.setattr("matfree.bayes.priors.base.FEW_COLUMNS", 0)
+    dense, betas = blurred(100, 200), [0.3, 30]
     problem = dense.problem(prior=mf.GaussianPrior(covariance=aslinearoperator(dense.C)), mass=None)
-    dense.M = np.eye(700)
+    dense.M = np.eye(200)
 
     path = mf.regularization_path(problem, betas, rtol=0.03)
 
+    assert problem.workspace.ceiling.prior_trace is None
     assert path.converged
     assert_allclose(path.risks, [dense.risk(beta=beta) for beta in betas], rtol=0.04)
 

@@ -128,13 +128,15 @@ def test_the_information_of_weak_data_meets_its_relative_tolerance():
     assert_allclose(design.values[-1], dense.information(design.chosen), rtol=1e-2)
 
 
-def test_a_prior_without_an_exact_trace_widens_the_intervals():
-    dense = blurred(40, 700)
+def test_a_prior_without_an_exact_trace_widens_the_intervals(monkeypatch):
+    monkeypatch.setattr("matfree.bayes.priors.base.FEW_COLUMNS", 0)
+    dense = blurred(40, 200)
     problem = dense.problem(prior=mf.GaussianPrior(covariance=aslinearoperator(dense.C)), mass=None)
-    dense.M = np.eye(700)
+    dense.M = np.eye(200)
 
     design = mf.place_sensors(problem, 2, rtol=0.03)
 
+    assert problem.workspace.ceiling.prior_trace is None
     assert design.converged
     assert covers(design.intervals, [dense.risk(r) for r in prefixes(design, np.arange(40))])
 
