@@ -39,6 +39,8 @@ class Noise:
         self.std: Block | None = None
         if std is not None:
             self.std = self._positive_column(std, "noise_std")
+            if (index := self._space.first_row(self.std[:, 0] < np.finfo(float).tiny ** 0.5)) is not None:
+                raise InputError(f"noise_std is so small at index {index} that its square underflows. Rescale it.")
         elif _is_vector(covariance):
             self.std = np.sqrt(self._positive_column(covariance, "noise_covariance"))
         else:

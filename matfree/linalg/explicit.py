@@ -28,6 +28,21 @@ def rows_in(space: Space, operator: Operator) -> Any:
     return local_rows(operator) if operator.codomain == space else space.local_part(local_rows(operator))
 
 
+def entries_at(space: Space, column: Block, indices: np.ndarray) -> np.ndarray:
+    """The entries of a split column at the global `indices`, of which each rank has its own. Collective."""
+    team = space.team
+    if team.size == 1:
+        return column[indices, 0]
+    wanted, places = np.unique(indices, return_inverse=True)
+    parts = [slice(*np.searchsorted(wanted, [rows.start, rows.stop])) for rows in space.ownership]
+    counts = team.gather([part.stop - part.start for part in parts])
+    asked, found = {rank: np.empty(row[team.rank]) for rank, row in enumerate(counts)}, np.empty(len(wanted))
+    team.exchange({rank: wanted[part].astype(float) for rank, part in enumerate(parts)}, asked)
+    answers = {rank: column[rows.astype(np.intp) - space.rows.start, 0] for rank, rows in asked.items()}
+    team.exchange(answers, {rank: found[part] for rank, part in enumerate(parts)})
+    return found[places]
+
+
 def rescaled(operator: Any, sides: Operator) -> Operator | None:
     """D M D as a matrix of the same kind as M, for a diagonal D; None if M has no entries to scale. Collective."""
     scales: Any = sides.diagonal()

@@ -8,15 +8,15 @@ import numpy as np
 import scipy.sparse
 from scipy.linalg import cho_solve, solve_triangular
 from scipy.linalg.lapack import dpocon, dpotrf
-from scipy.sparse.linalg import splu
 
 from matfree.errors import ConvergenceError, InputError
 from matfree.linalg.cg import inverse_by_cg
 from matfree.linalg.explicit import FEW_COLUMNS, as_diagonal, dense_matrix, is_dense
 from matfree.linalg.powers import Spectrum, chebyshev_power, lanczos_power, survey
 from matfree.operators.base import EPSILON, Diagonal, Function, Operator
-from matfree.operators.checks import require_symmetric_positive
+from matfree.operators.checks import Watched, require_symmetric_positive
 from matfree.operators.dealing import deal
+from matfree.operators.direct import sparse_root
 from matfree.operators.factorization import combine, factorize, is_assembled
 from matfree.operators.matrix import Matrix
 from matfree.parallel.space import Block, Space
@@ -150,8 +150,9 @@ class Positive:
             raise self._indefinite()
 
     def _check_wide_spectrum(self, assembled: bool) -> None:
-        """Lanczos cannot see a small negative eigenvalue. A factorization can."""
-        negative = self._spectrum.lowest < -max(_OWN_SLACK, 100 * self.operator.accuracy) * self._spectrum.highest
+        """Lanczos cannot see a small negative eigenvalue. A factorization can, and later products may."""
+        floor = max(_OWN_SLACK, 100 * self.operator.accuracy) * self._spectrum.highest
+        negative = self._spectrum.lowest < -floor
         if assembled:
             slack = Diagonal(self.space, self._slack(self._known_diagonal, self._largest))
             shifted = combine([(1.0, self.operator), (1.0, slack)], self.name)
@@ -166,6 +167,9 @@ class Positive:
             raise self._indefinite()
         elif self._definite and self.space.size <= FEW_COLUMNS:
             _ = self._dense_factor
+        else:
+            largest = 1.0 if self._known_diagonal is None else self._largest
+            self.operator = Watched(self.operator, floor * largest, self._indefinite)
 
     def _slack(self, diagonal: Any, largest: float) -> Any:
         return _OWN_SLACK * abs(diagonal) + max(_COMMON_SLACK, 100 * self.operator.accuracy) * largest
@@ -218,14 +222,7 @@ class Positive:
         matrix: Any = self.operator.matrix  # type: ignore[attr-defined]
         diagonal = matrix.diagonal()
         for shift in self._shifts(diagonal, np.diff(matrix.indptr).max()):
-            shifted = scipy.sparse.csc_array(matrix + scipy.sparse.diags_array(shift))
-            try:
-                lu = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-            except RuntimeError:  # a pivot is exactly zero
-                continue
-            pivots = lu.U.diagonal()
-            if (pivots > 0).all() and (lu.perm_r == lu.perm_c).all():
-                lower = (lu.L @ scipy.sparse.diags_array(pivots**0.5))[:, lu.perm_r].tocsr()[lu.perm_r]
+            if (lower := sparse_root(matrix + scipy.sparse.diags_array(shift))) is not None:
                 return Matrix(scipy.sparse.diags_array(1.0 * (diagonal != 0)) @ lower, self.name)
         raise self._indefinite()
 

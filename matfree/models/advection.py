@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from matfree.bayes.case import Case
-from matfree.models.cells import Cells, Position
-from matfree.models.cosine import CosinePrior
+from matfree.models.cells import Cells, Position, option
 from matfree.models.euler import implicit_euler
+from matfree.models.prior import CosinePrior
 from matfree.models.synthetic import Experiment, bumps
-from matfree.operators.arrays import positive_number
 
 
 def build(
@@ -56,7 +55,7 @@ def build(
         The noise's standard deviation, as a fraction of the root mean square of the clean data.
     """
     experiment = Experiment(noise, seed)
-    kappa, speed = positive_number(kappa, "kappa"), positive_number(speed, "speed", or_zero=True)
+    kappa, speed = option(kappa, "kappa"), option(speed, "speed", or_zero=True)
     cells = Cells(comm, size, dim, backend, factored=True)
     prior = CosinePrior(cells, length)
 

@@ -12,7 +12,7 @@ from scipy.special import exprel
 from matfree.errors import InputError, TooLargeError
 from matfree.models.placing import load_petsc, petsc_matrix
 from matfree.models.sensors import grid_sensors
-from matfree.operators.arrays import whole_number
+from matfree.operators.arrays import positive_number, whole_number
 from matfree.parallel.collectives import SOLO, team_of
 from matfree.parallel.machine import require_memory, team_bytes
 from matfree.parallel.space import Space
@@ -120,6 +120,14 @@ class Cells:
         # On the coarsest grids a sensor may lie between a wall and the nearest centre, and reads that centre.
         inner = np.clip(points, self.axis[0], self.axis[-1])
         return points, grid_sensors(inner, [self.axis] * self.dim, like=self.mass)
+
+
+def option(value: Any, name: str, limit: float = 1e12, *, or_zero: bool = False) -> float:
+    """A model's positive option. The models' own scales are near 1, and products of options must not overflow."""
+    number = positive_number(value, name, or_zero=or_zero)
+    if number and not 1 / limit <= number <= limit:
+        raise InputError(f"{name} must lie between {1 / limit:g} and {limit:g}, but is {number:g}.")
+    return number
 
 
 def varying(mean: float, contrast: float) -> Callable[[Position], np.ndarray]:

@@ -10,10 +10,9 @@ from matfree.bayes.case import Case
 from matfree.bayes.priors import GaussianPrior
 from matfree.bayes.problem import InverseProblem
 from matfree.errors import InputError
-from matfree.models.cells import Cells
-from matfree.models.cosine import Slabs
+from matfree.models.cells import Cells, option
 from matfree.models.synthetic import Experiment, ellipses
-from matfree.operators.arrays import positive_number
+from matfree.operators.slabs import Slabs
 
 PRIOR_MEAN, PRIOR_STD = 0.4, 0.3
 
@@ -51,13 +50,13 @@ def build(
     """
     from scipy.ndimage import correlate1d
 
-    experiment, width = Experiment(noise, seed), positive_number(width, "width")
+    experiment, width = Experiment(noise, seed), option(width, "width")
     if preconditioner not in (True, False):
         raise InputError(f"preconditioner must be true or false, but is {preconditioner!r}.")
     cells = Cells(comm, size, 2, backend, cell_bytes=100)
     if width > cells.size:
         raise InputError(f"width is {width:g} pixels, which is more than the image's size of {cells.size}.")
-    slabs, weights = Slabs(cells), kernel(width, cells.size)
+    slabs, weights = Slabs(cells.space, cells.shape), kernel(width, cells.size)
     offsets = np.arange(len(weights)) - len(weights) // 2
     # Across the rows of an image, a sparse product is three times as fast as a filter.
     band = scipy.sparse.diags_array(list(weights), offsets=offsets, shape=cells.shape, format="csr")
@@ -69,7 +68,7 @@ def build(
     truth = ellipses(cells)
     data, std = experiment.observe(forward, truth)
     wrapped = np.bincount(offsets % (2 * cells.size), weights, 2 * cells.size)  # an image and its mirror repeat
-    gains = slabs.spectrum(np.fft.rfft(wrapped).real[:-1], np.multiply)
+    gains = slabs.spectrum([np.fft.rfft(wrapped).real[:-1]] * 2, np.multiply)
     mirrored = slabs.filter(1 / ((gains / std) ** 2 + PRIOR_STD**-2)) if preconditioner else None
     prior = GaussianPrior(std=PRIOR_STD, mean=PRIOR_MEAN)
     problem = InverseProblem(forward, prior, noise_std=std, preconditioner=mirrored)

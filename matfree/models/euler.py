@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from matfree.errors import InputError
-from matfree.models.cells import Cells
+from matfree.models.cells import Cells, option
 from matfree.models.stepping import TimeStepping, require_reachable
-from matfree.operators.arrays import positive_number, whole_number
+from matfree.operators.arrays import whole_number
 from matfree.operators.base import Diagonal
 
 
@@ -19,7 +19,7 @@ def implicit_euler(
     require_reachable(steps)
     if times > steps:
         raise InputError(f"times is {times}, but there are only {steps} steps to observe. Raise steps.")
-    step = positive_number(duration, "duration") / steps
+    step = option(duration, "duration") / steps
     points, observe = cells.sensors(sensors, times)
     # The mass matrix is a multiple of the identity, and is divided out.
     system = cells.matrix(cells.identity() + step * transport)

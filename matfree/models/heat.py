@@ -3,11 +3,10 @@
 from typing import Any
 
 from matfree.bayes.case import Case
-from matfree.models.cells import Cells, varying
-from matfree.models.cosine import CosinePrior
+from matfree.models.cells import Cells, option, varying
 from matfree.models.euler import implicit_euler
+from matfree.models.prior import CosinePrior
 from matfree.models.synthetic import Experiment, bumps
-from matfree.operators.arrays import positive_number
 
 
 def build(
@@ -52,7 +51,7 @@ def build(
         The noise's standard deviation, as a fraction of the root mean square of the clean data.
     """
     experiment = Experiment(noise, seed)
-    conductivity = varying(positive_number(kappa, "kappa"), positive_number(contrast, "contrast"))
+    conductivity = varying(option(kappa, "kappa"), option(contrast, "contrast"))
     cells = Cells(comm, size, dim, backend, factored=True)
     prior = CosinePrior(cells, length)
     forward, points = implicit_euler(

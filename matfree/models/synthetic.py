@@ -7,8 +7,8 @@ import numpy as np
 
 from matfree.bayes.case import Case
 from matfree.bayes.problem import InverseProblem
-from matfree.models.cells import Cells
-from matfree.operators.arrays import positive_number, whole_number
+from matfree.models.cells import Cells, option
+from matfree.operators.arrays import whole_number
 from matfree.operators.base import Operator
 
 # Height, width and centre. In 2D the third coordinate is dropped.
@@ -43,7 +43,7 @@ class Experiment:
     """Noise whose standard deviation is the fraction `noise` of the root mean square of the clean data."""
 
     def __init__(self, noise: Any, seed: Any) -> None:
-        self._fraction, self._seed = positive_number(noise, "noise"), whole_number(seed, "seed")
+        self._fraction, self._seed = option(noise, "noise"), whole_number(seed, "seed")
 
     def observe(self, forward: Operator, truth: np.ndarray) -> tuple[np.ndarray, float]:
         """The local rows of the noisy data, and the noise's standard deviation. Collective; one forward solve."""

@@ -7,7 +7,7 @@ import scipy.sparse
 
 from matfree.bayes.case import Case
 from matfree.models.cells import Cells
-from matfree.models.cosine import CosinePrior
+from matfree.models.prior import CosinePrior
 from matfree.models.synthetic import Experiment, ellipses
 from matfree.operators.adapt import as_operator
 from matfree.operators.arrays import whole_number

@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse
 
 from matfree.bayes.case import Case
-from matfree.models.cells import Cells, varying
-from matfree.models.cosine import CosinePrior
+from matfree.models.cells import Cells, option, varying
+from matfree.models.prior import CosinePrior
 from matfree.models.stepping import TimeStepping, require_reachable
 from matfree.models.synthetic import Experiment, bumps
 from matfree.operators.adapt import as_operator
-from matfree.operators.arrays import positive_number, whole_number
+from matfree.operators.arrays import whole_number
 from matfree.parallel.space import Space
 
 _COURANT = 0.9
@@ -60,7 +60,7 @@ def build(
         The noise's standard deviation, as a fraction of the root mean square of the clean data.
     """
     experiment, times = Experiment(noise, seed), whole_number(times, "times", 1)
-    duration, contrast = positive_number(duration, "duration"), positive_number(contrast, "contrast")
+    duration, contrast = option(duration, "duration"), option(contrast, "contrast")
     cells = Cells(comm, size, dim, backend, cell_bytes=1000)
     prior = CosinePrior(cells, length)
     points, observe = cells.sensors(sensors, times)

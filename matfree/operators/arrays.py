@@ -1,7 +1,7 @@
 """Checks on the numbers that users pass."""
 
-import math
-from numbers import Integral, Real
+import sys
+from numbers import Integral, Rational, Real
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,8 @@ def whole_number(value: Any, name: str, minimum: int = 0) -> int:
 
 def positive_number(value: Any, name: str, *, or_zero: bool = False) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
+    if is_number and isinstance(value, Rational) and abs(int(value)) > sys.float_info.max:
+        raise InputError(f"{name} is too large for a floating-point number.")
+    if not is_number or not 0 <= float(value) < np.inf or (float(value) == 0 and not or_zero):
         raise InputError(f"{name} must be a {'non-negative' if or_zero else 'positive'} number, but is {value!r}.")
     return float(value)

@@ -1,12 +1,16 @@
 """Tests of what users claim about their operators."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from matfree.errors import AdjointError, InputError
 from matfree.operators.base import EPSILON, Operator
+from matfree.parallel.space import Block
 
 # Iterative PDE solvers at their usual defaults stay below this; mistakes in an adjoint lie far above it.
 MISMATCH_LIMIT = 1e-3
+_WATCHED_TOGETHER = 16  # columns; for more, the inner products could cost more than a fast operator
 
 
 def adjoint_mismatch(operator: Operator, *, seed: int = 0, columns: int = 1) -> float:
@@ -43,3 +47,35 @@ def require_symmetric_positive(operator: Operator, name: str) -> None:
         raise InputError(f"{name} is not symmetric.")
     if np.linalg.eigvalsh(gram + gram.T)[0] < -slack:
         raise InputError(f"{name} is not positive definite: it gives some direction a negative variance or norm.")
+
+
+class Watched(Operator):
+    """A symmetric black box that raises `refusal()` once its own products show an eigenvalue below ``-floor``."""
+
+    def __init__(self, operator: Operator, floor: float, refusal: Callable[[], Exception]) -> None:
+        super().__init__(operator.domain, operator.codomain)
+        self._operator, self._floor, self._refusal = operator, floor, refusal
+
+    def apply(self, block: Block) -> Block:
+        image = self._operator.apply(block)
+        for start in range(0, block.shape[1], _WATCHED_TOGETHER):
+            self._check(*(each[:, start : start + _WATCHED_TOGETHER] for each in (block, image)))
+        return image
+
+    apply_transpose = apply
+
+    def _check(self, block: Block, image: Block) -> None:
+        space, lengths = self.domain, self.domain.norms(block)
+        scales = 1 / np.where(lengths > 0, lengths, np.inf)
+        form = scales[:, None] * space.gram(block, image) * scales
+        # An inexact inner solve errs in proportion to its result, and shows in the lack of symmetry.
+        slack = self._floor + EPSILON**0.35 * (scales * space.norms(image)).max() + 10 * abs(form - form.T).max()
+        if space.team.max(np.isfinite(form).all() and np.linalg.eigvalsh(form)[0] < -len(form) * slack):
+            raise self._refusal()
+
+    def diagonal(self) -> Block | None:
+        return self._operator.diagonal()
+
+    @property
+    def accuracy(self) -> float:
+        return self._operator.accuracy

@@ -46,6 +46,15 @@ def cholesky(matrix: Any, *, semidefinite: bool = False) -> Solve | None:
     return partial(_superlu_solve, factor)
 
 
+def sparse_root(matrix: Any) -> Any:
+    """A sparse R with R Rᵀ = `matrix`, the same with or without CHOLMOD; None if it is not positive definite."""
+    factor = _superlu_without_pivoting(compressed_columns(matrix))
+    lower = None if factor is None else factor.L.copy()  # reading the pivots empties it
+    if (pivots := _superlu_pivots(factor)) is None:
+        return None
+    return (lower @ scipy.sparse.diags_array(pivots**0.5))[:, factor.perm_r].tocsr()[factor.perm_r]
+
+
 def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
     """Solves with a matrix and with its transpose, or None if a pivot is zero."""
     if not scipy.sparse.issparse(matrix):

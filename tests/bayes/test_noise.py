@@ -60,6 +60,7 @@ def test_independent_noise_is_recognized(given):
         ({}, "exactly one"),
         ({"std": 1, "covariance": np.eye(2)}, "exactly one"),
         ({"std": 0}, "positive"),
+        ({"std": [1, 1e-300]}, "index 1 that its square underflows"),
         ({"std": [1, -1]}, "index 1"),
         ({"std": [np.inf, 1]}, "index 0"),
         ({"std": [1, 1, 1]}, "3 entries"),

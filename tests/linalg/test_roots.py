@@ -1,5 +1,7 @@
 """Roots from products alone, and the samples that they give."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -12,6 +14,8 @@ from scipy.sparse.linalg import LinearOperator
 from matfree.bayes.priors import GaussianPrior
 from matfree.errors import InputError
 from matfree.linalg.powers import lanczos_power, survey
+from matfree.linalg.roots import Positive
+from matfree.operators.adapt import as_operator
 from matfree.operators.base import Diagonal
 from matfree.parallel.space import Space
 from tests.bayes.prior_cases import assert_close, black_box, elements, serial
@@ -73,3 +77,15 @@ def test_a_large_precision_gives_covariance_and_root(kind):
     placed = GaussianPrior(precision=kind(precision)).place(serial(SIZE))
     assert_close(precision @ (placed.covariance @ probes), probes, 1e-9)
     assert_close(placed.root().T @ (precision @ (placed.root() @ probes)), probes, 1e-8)
+
+
+@pytest.mark.parametrize("lowest", [-1e-6, 0.0])
+def test_a_large_black_box_is_refused_once_a_product_shows_a_negative_eigenvalue(lowest):
+    modes = dct(np.eye(400), norm="ortho")
+    matrix = modes * np.append(np.logspace(0, -7, 399), lowest) @ modes.T
+    operator = Positive(as_operator(black_box(matrix), "C"), "C").operator
+    # Each of these has a positive variance of its own.
+    block = modes[:, [200, -1]] @ np.array([[1.0, 1.0], [1.0, -1.0]])
+    for columns in (modes[:, -1:], block):
+        with pytest.raises(InputError, match="negative eigenvalue") if lowest else nullcontext():
+            assert_close(operator.apply(columns) + columns, matrix @ columns + columns, 1e-12)

@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 import matfree as mf
 from matfree.models import BUILT_IN, TimeStepping, advection, deblur, heat, poisson, tomography, wave
 from matfree.models.cells import Cells, varying
-from matfree.models.cosine import CosinePrior
+from matfree.models.prior import CosinePrior
 from matfree.operators.adapt import as_operator
 from matfree.operators.layout import Layout
 from tests.models.test_blocks import assert_sweeps_give_every_row
@@ -204,7 +204,7 @@ def test_the_cosine_prior_is_the_elliptic_prior(dim, size):
     weights = np.arange(1.0, size**dim + 1)
     assert placed.trace(None)[0] == pytest.approx(np.trace(expected))
     assert placed.trace(as_operator(np.diag(weights), "M"))[0] == pytest.approx(weights @ np.diag(expected))
-    assert placed.trace(as_operator(cells.transport(), "M")) is None
+    assert placed.trace(as_operator(cells.transport(), "M"))[0] == pytest.approx(np.trace(cells.transport() @ expected))
 
 
 @pytest.mark.parametrize(("dim", "size"), [(2, 128), (3, 64)])
@@ -232,6 +232,12 @@ def test_the_heat_risk_converges_under_refinement():
         ("heat", {"backend": "numpy"}, "backend must be"),
         ("heat", {"kappa": "high"}, "kappa must be a positive number"),
         ("heat", {"kappa": True}, "kappa must be a positive number"),
+        ("heat", {"kappa": 10**400}, "kappa is too large"),
+        ("heat", {"noise": 1e-300}, "noise must lie between"),
+        ("heat", {"duration": 1e300}, "duration must lie between"),
+        ("advection", {"speed": 1e300}, "speed must lie between"),
+        ("wave", {"contrast": 1e-320}, "contrast must lie between"),
+        ("deblur", {"width": 1e-300}, "width must lie between"),
         ("heat", {"noise": 0}, "noise must be a positive number"),
         ("heat", {"seed": -1}, "seed must be at least 0"),
         ("heat", {"sensors": True}, "sensors must be a whole number"),

@@ -174,6 +174,14 @@ def non_negative(layout: Layout, values: np.ndarray, name: str) -> Block:
     return column
 
 
+def standard_deviations(layout: Layout, values: np.ndarray) -> Block:
+    """A prior's `std` as one column in ``layout.space``. Collective."""
+    column = non_negative(layout, values, "The prior std")
+    with np.errstate(over="ignore"):
+        layout.space.require_finite(column**2, "The square of the prior std")
+    return column
+
+
 def summed(space: Space, terms: np.ndarray) -> Trace:
     """The sum of every rank's terms, and what rounding can have done to it. Collective."""
     value, size = space.team.sum([terms.sum(), abs(terms).sum()])

@@ -1,9 +1,9 @@
 """Covariances on regular grids that the cosine or the Fourier transform makes diagonal."""
 
 import math
-from functools import cached_property, reduce
-from itertools import product
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise, product
 
 import numpy as np
 import scipy.fft
@@ -11,101 +11,120 @@ import scipy.sparse
 
 from matfree.bayes.priors.base import Covariance, Trace, diagonal_trace, summed
 from matfree.errors import InputError
-from matfree.linalg.explicit import is_dense
-from matfree.operators.assembled import is_assembled, local_rows
-from matfree.operators.base import Diagonal, Function, Operator
+from matfree.linalg.explicit import entries_at, is_dense, rows_in
+from matfree.operators.base import Diagonal, Operator
+from matfree.operators.slabs import Slabs
 from matfree.parallel.collectives import Team
 from matfree.parallel.space import Block, Space
 
 _ENTRIES_AT_ONCE = 2**20
 
 
-def laplacian_symbol(shape: tuple[int, ...], spacing: np.ndarray, periodic: bool) -> np.ndarray:
-    """The eigenvalues of −Δ by second differences, with mirrors or periodic ends, arranged as the transforms do."""
-    angles = [np.pi * np.arange(count) / (count if periodic else 2 * count) for count in shape]
-    if periodic:
-        angles[-1] = angles[-1][: shape[-1] // 2 + 1]
-    return reduce(np.add.outer, [(2 * np.sin(angle) / step) ** 2 for angle, step in zip(angles, spacing, strict=True)])
-
-
 class GridCovariance(Covariance):
-    """D B D, where B has these `eigenvalues` and the diagonal D gives every point exactly its `std`."""
+    """``B = density(−Δ)``, by second differences with mirrors or periodic ends, split as `space` is. Collective.
 
-    def __init__(self, shape: tuple[int, ...], eigenvalues: np.ndarray, std: Block, periodic: bool) -> None:
-        self._shape, self._eigenvalues, self._std, self._periodic = shape, eigenvalues, std, periodic
-        self._space = Space.serial(math.prod(shape))
-        if periodic:
-            self._scales = std / self._kernel.flat[0] ** 0.5
-        else:
-            variances = self._kernel
-            for axis, count in enumerate(shape):  # each point meets itself and its mirror image
-                lags = 2 * np.arange(count) + 1
-                variances = variances.take(np.minimum(lags, 2 * count - lags), axis) + variances.take([0], axis)
-            self._scales = std / variances.reshape(self._space.size, 1) ** 0.5
-        self.operator = self._filter(self._scales, eigenvalues, self._scales)
+    With `std` it is D B D, where the diagonal D gives every point exactly that standard deviation.
+    """
 
-    @cached_property
-    def _kernel(self) -> np.ndarray:
-        """The covariance by lag on the torus: the grid itself, or the grid with its mirror images."""
+    def __init__(
+        self,
+        space: Space,
+        shape: tuple[int, ...],
+        spacing: np.ndarray,
+        density: Callable[[np.ndarray], np.ndarray],
+        *,
+        std: Block | None = None,
+        periodic: bool = False,
+    ) -> None:
+        self._space, self._density, self._std, self._periodic = space, density, std, periodic
+        axes = [axis for axis, count in enumerate(shape) if count > 1] or [0]
+        self._slabs = Slabs(space, tuple(shape[axis] for axis in axes))
+        self._symbols = [_second_difference(shape[axis], spacing[axis], periodic) for axis in axes]
+        self._eigenvalues = density(self._slabs.spectrum(self._symbols, np.add))
+        self._scales = None if std is None else std / self._unscaled_variances() ** 0.5
+        self.operator = self._slabs.filter(self._eigenvalues, self._scales, self._scales, periodic=periodic)
+
+    def _unscaled_variances(self) -> Block:
         if self._periodic:
-            return scipy.fft.irfftn(self._eigenvalues, self._shape)
-        return scipy.fft.idctn(np.pad(self._eigenvalues, (0, 1)), type=1)
-
-    def _filter(self, left: Any, gains: np.ndarray, right: Any) -> Operator:
-        axes = tuple(range(1, len(self._shape) + 1))
-
-        def apply(block: Block, after: Any, before: Any) -> Block:
-            result = np.empty(block.shape[::-1])
-            width = max(1, _ENTRIES_AT_ONCE // self._space.size)
-            for start in range(0, len(result), width):
-                part = result[start : start + width]
-                fields = np.multiply(block.T[start : start + width], np.transpose(before), out=part)
-                fields = fields.reshape(len(part), *self._shape)
-                if self._periodic:
-                    modes = scipy.fft.rfftn(fields, axes=axes)
-                    fields = scipy.fft.irfftn(np.multiply(modes, gains, out=modes), self._shape, axes, overwrite_x=True)
-                else:
-                    modes = scipy.fft.dctn(fields, axes=axes, overwrite_x=True)
-                    fields = scipy.fft.idctn(np.multiply(modes, gains, out=modes), axes=axes, overwrite_x=True)
-                np.multiply(fields.reshape(part.shape), np.transpose(after), out=part)
-            return result.T
-
-        return Function(self._space, self._space, lambda x: apply(x, left, right), lambda x: apply(x, right, left))
+            return self._space.team.sum(self._eigenvalues.sum()) / self._space.size
+        return self._slabs.from_lines(_squared_modes(self._eigenvalues[None], (1,)), _squared_modes)
 
     def root(self) -> Operator:
-        return self._filter(self._scales, self._eigenvalues**0.5, 1.0)
+        return self._slabs.filter(self._eigenvalues**0.5, self._scales, periodic=self._periodic)
 
     def precision(self) -> Operator:
-        if not self._std.all() or self._eigenvalues.min() < 1e-15 * self._eigenvalues.max():
-            raise InputError(
-                "The Matérn covariance is singular, at least up to rounding, so it has no precision: its std is zero "
-                "somewhere, or it is too smooth for so fine a grid. Lower the smoothness."
-            )
-        return self._filter(1 / self._scales, 1 / self._eigenvalues, 1 / self._scales)
+        sides = None
+        if self._scales is not None:
+            lowest, highest = self._density(np.array([sum(map(np.max, self._symbols)), 0.0]))
+            if self._space.team.max(not self._scales.all()) or lowest < 1e-15 * highest:
+                raise InputError(
+                    "The Matérn covariance is singular, at least up to rounding, so it has no precision: its std is "
+                    "zero somewhere, or it is too smooth for so fine a grid. Lower the smoothness."
+                )
+            sides = 1 / self._scales
+        return self._slabs.filter(1 / self._eigenvalues, sides, sides, periodic=self._periodic)
 
     def diagonal(self, team: Team) -> Block:
-        return self._std**2 + self._space.zeros(1)
+        variances = self._unscaled_variances() if self._std is None else self._std**2
+        return variances + self._space.zeros(1)
 
     def trace(self, mass: Operator, team: Team) -> Trace | None:
         if isinstance(mass, Diagonal):
             return diagonal_trace(Diagonal(self._space, self.diagonal(team)), mass)
-        if not is_assembled(mass):
+        space = mass.codomain if mass.codomain.team.size > 1 else self._space
+        if (rows := rows_in(space, mass)) is None:
             return None
-        rows, space, sums = local_rows(mass), mass.codomain, []
-        height = max(1, _ENTRIES_AT_ONCE * space.local_size // max(1, rows.size if is_dense(mass) else rows.nnz))
-        for start in range(0, space.local_size, height):
-            part = scipy.sparse.coo_array(rows[start : start + height])
-            terms = part.data * self._entries(part.row + np.intp(start + space.rows.start), part.col)
+        parts = 1 + int(team.max(rows.size if is_dense(mass) else rows.nnz)) // _ENTRIES_AT_ONCE
+        kernel, sums = self._kernel(), []
+        for start, stop in pairwise(space.local_size * np.arange(parts + 1) // parts):
+            part = scipy.sparse.coo_array(rows[start:stop])
+            terms = part.data * self._entries(*kernel, part.row + np.intp(start + space.rows.start), part.col)
             sums += [terms[terms > 0].sum(), terms[terms < 0].sum()]
         return summed(space, np.array(sums))
 
-    def _entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        lags = []
-        places = (np.unravel_index(indices, self._shape) for indices in (rows, columns))
-        for count, here, there in zip(self._shape, *places, strict=True):
-            direct, mirrored = abs(here - there), here + there + 1
-            lags.append([direct] if self._periodic else [direct, np.minimum(mirrored, 2 * count - mirrored)])
-        return self._scales_at(rows) * self._scales_at(columns) * sum(self._kernel[image] for image in product(*lags))
+    def _kernel(self) -> tuple[Slabs, Block]:
+        """B by lag on the torus, which is the grid itself or the grid with its mirror images, and the lags' grid."""
+        if self._periodic:
+            return self._slabs, self._slabs.filter(self._eigenvalues, periodic=True).apply(self._space.units(range(1)))
+        shape = tuple(count + 1 for count in self._slabs.shape)
+        lags = Slabs(Space.split(self._space.team, math.prod(shape)), shape)
+        # The mode past the last one has no weight, and every density vanishes at infinity.
+        weights = self._density(lags.spectrum([np.append(symbol, np.inf) for symbol in self._symbols], np.add))
+        lines = scipy.fft.idct(weights[None], type=1, axis=1, overwrite_x=True)
+        return lags, lags.from_lines(lines, lambda planes, axes: scipy.fft.idctn(planes, type=1, axes=axes))
 
-    def _scales_at(self, indices: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(self._scales, (self._space.size, 1))[indices, 0]
+    def _entries(self, lags: Slabs, kernel: Block, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        choices, shape = [], self._slabs.shape
+        for axis, (here, there) in enumerate(
+            zip(*(np.unravel_index(at, shape) for at in (rows, columns)), strict=True)
+        ):
+            direct, mirrored = abs(here - there), here + there + 1
+            images = [direct] if self._periodic else [direct, np.minimum(mirrored, 2 * shape[axis] - mirrored)]
+            choices.append([lag * math.prod(lags.shape[axis + 1 :]) for lag in images])
+        values = np.zeros(len(rows))
+        for image in product(*choices):
+            values += entries_at(lags.space, kernel, reduce(np.add, image))
+        if self._scales is not None:
+            scales = self._scales + self._space.zeros(1)
+            values *= entries_at(self._space, scales, rows) * entries_at(self._space, scales, columns)
+        return values
+
+
+def _second_difference(count: int, step: float, periodic: bool) -> np.ndarray:
+    """The eigenvalues of −d²/dx², in the order of the modes of `Slabs.filter`."""
+    modes = np.arange(count)
+    return (2 * np.sin(np.pi / count * ((modes + 1) // 2 if periodic else modes / 2)) / step) ** 2
+
+
+def _squared_modes(weights: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """Sum the squares of the orthonormal cosine modes with these weights, by 2 cos² x = 1 + cos 2x."""
+    for axis in axes:
+        last = np.moveaxis(weights, axis, -1)
+        size = last.shape[-1]
+        # On the grid, cos 2x of mode k is mode 2k, or minus mode 2 (size − k).
+        doubled = np.zeros_like(last)
+        doubled[..., ::2] = last[..., : (size + 1) // 2]
+        doubled[..., 2::2] -= last[..., : size // 2 : -1]
+        doubled[..., 0] = 2 * last.sum(axis=-1)
+        weights = np.moveaxis(scipy.fft.idct(doubled, overwrite_x=True), -1, axis)
+    return weights

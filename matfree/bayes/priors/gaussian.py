@@ -13,8 +13,8 @@ from matfree.bayes.priors.base import (
     StructuredPrior,
     Trace,
     diagonal_trace,
-    non_negative,
     snapshot,
+    standard_deviations,
     summed,
 )
 from matfree.bayes.priors.inverse import InverseCovariance
@@ -95,9 +95,7 @@ class GaussianPrior(StructuredPrior):
 
     def _covariance_on(self, layout: Layout) -> Covariance:
         if self._kind == "std":
-            with np.errstate(over="ignore"):
-                variances = non_negative(layout, self._std, self._name) ** 2
-            layout.space.require_finite(variances, "The square of the prior std")
+            variances = standard_deviations(layout, self._std) ** 2
             return ExplicitCovariance(Positive(Diagonal(layout.space, variances), _NAMES["covariance"]))
         adopt(layout, self._operator, self._name, square=self._kind != "sqrt")
         with layout.team.together():

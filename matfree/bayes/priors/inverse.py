@@ -16,7 +16,7 @@ from matfree.operators.assembled import is_assembled, local_rows
 from matfree.operators.base import EPSILON, Operator
 from matfree.operators.fill import SUPERNODAL_ENTRIES, factors_fit
 from matfree.parallel.collectives import Team
-from matfree.parallel.machine import process_bytes
+from matfree.parallel.machine import process_bytes, team_bytes
 from matfree.parallel.space import Block, Space
 
 # Multiplications for one factorization in our own ordering. Plane meshes stay below the first limit, a number for
@@ -24,6 +24,8 @@ from matfree.parallel.space import Block, Space
 _WORK_PER_ROW, _MOST_WORK = 4e5, 6e11
 # Up to this size the columns of the identity cost less than ordering or differencing.
 _SMALL = 200
+# A value and an index: as a message, as a piece, in the whole matrix and in its pattern.
+_BYTES_PER_COLLECTED_ENTRY = 48
 
 
 class InverseCovariance(Covariance):
@@ -94,12 +96,16 @@ class InverseCovariance(Covariance):
         return self._diagonal
 
     def whole_diagonal(self, team: Team) -> Block | None:
-        """The diagonal by selected inversion, on every rank. Matrices that are split by rows are collected first."""
+        """The diagonal by selected inversion, on every rank. Split matrices are collected first, if there is room."""
         matrices = [local_rows(operator) for operator in self._factors]
         if team.max(not factors_fit(self._outer.space, scipy.sparse.csr_array(matrices[0]), SUPERNODAL_ENTRIES)):
             return None
+        matrices = [scipy.sparse.csr_array(rows) for rows in matrices]
+        pairs = zip(self._factors, matrices, strict=True)
+        collected = sum(each.domain.team.sum(rows.nnz) for each, rows in pairs if each.domain.team.size > 1)
+        if team.max(_BYTES_PER_COLLECTED_ENTRY * collected > team_bytes(team) / team.size / 3):
+            return None
         for index, operator in enumerate(self._factors):
-            matrices[index] = scipy.sparse.csr_array(matrices[index])
             if operator.domain.team.size > 1:
                 matrices[index] = scipy.sparse.vstack(operator.domain.team.gather(matrices[index]), format="csr")
         fronts = self._fronts(team, matrices)

@@ -7,8 +7,8 @@ import numpy as np
 
 from matfree.bayes.norm import adopt
 from matfree.bayes.priors import mesh
-from matfree.bayes.priors.base import Covariance, StructuredPrior, non_negative, snapshot
-from matfree.bayes.priors.cosine import GridCovariance, laplacian_symbol
+from matfree.bayes.priors.base import Covariance, StructuredPrior, snapshot, standard_deviations
+from matfree.bayes.priors.cosine import GridCovariance
 from matfree.bayes.priors.inverse import InverseCovariance
 from matfree.errors import InputError
 from matfree.operators.adapt import as_operator
@@ -93,6 +93,10 @@ class MaternPrior(StructuredPrior):
         if self._matrices and self._smoothness != usual:
             raise InputError(f"On a {dimension}D mesh the smoothness is {usual:g}. Other values need a regular grid.")
         self._kappa = math.sqrt(8 * self._smoothness) / positive_number(correlation_length, "correlation_length")
+        with np.errstate(over="ignore"):
+            steps = self._kappa * (1.0 if self._matrices else self._spacing)
+        if not np.all((steps > 1e-100) & (steps < 1e100)):
+            raise InputError(f"correlation_length is {correlation_length:g}, out of all proportion to the domain.")
 
     def _covariance_on(self, layout: Layout) -> Covariance:
         for key, matrix in self._matrices.items():
@@ -102,19 +106,31 @@ class MaternPrior(StructuredPrior):
                 f"The prior's shape {self._shape} has {math.prod(self._shape)} points, but the field has "
                 f"{layout.space.size}."
             )
-        std = non_negative(layout, self._std, "The prior std")
+        std = standard_deviations(layout, self._std)
+        if not self._matrices:
+            return self._on_grid(layout, std)
         if layout.team.max(self._covariance is None) or self._covariance is None:
-            self._covariance = self._on_mesh(layout, std) if self._matrices else self._on_grid(layout, std)
+            self._covariance = self._on_mesh(layout, std)
         return self._covariance
 
     def _std_in(self, space: Space, layout: Layout, std: Block) -> Block:
         return self._std if self._std.ndim == 0 else Grid(layout.team, space, layout.space).to_native(std)
 
     def _on_grid(self, layout: Layout, std: Block) -> Covariance:
-        symbol = laplacian_symbol(self._shape, self._spacing * self._kappa, self._periodic)
-        eigenvalues = (1 + symbol) ** -(self._smoothness + self._dimension / 2)
-        whole = self._std_in(Space.serial(layout.space.size), layout, std)
-        return GridCovariance(self._shape, eigenvalues, whole, self._periodic)
+        # A single line cannot be cut into slabs, so there the ranks share the columns instead.
+        space = Space.serial(layout.space.size) if max(self._shape) == layout.space.size else layout.native
+        if layout.team.max(self._covariance is None or self._covariance.operator.domain != space):
+            self._covariance = None
+        power = self._smoothness + self._dimension / 2
+        self._covariance = self._covariance or GridCovariance(
+            space,
+            self._shape,
+            self._spacing * self._kappa,
+            lambda symbol: (1 + symbol) ** -power,
+            std=self._std_in(space, layout, std),
+            periodic=self._periodic,
+        )
+        return self._covariance
 
     def _on_mesh(self, layout: Layout, std: Block) -> Covariance:
         fitted = "boundary_mass" in self._matrices and layout.space.size > mesh.EXACT_NODES[self._dimension]
