@@ -18,7 +18,7 @@ from matfree.operators.dealing import deal
 from matfree.operators.layout import Layout
 from matfree.parallel.collectives import SOLO, group_communicator, team_of
 from matfree.parallel.space import Space
-from mpi_tests.launch import LAYOUTS, on_ranks
+from mpi_tests.launch import on_ranks
 from tests.models.test_blocks import matrices
 from tests.models.test_built_in import SMALL, small
 
@@ -86,21 +86,6 @@ def everything(world, groups, backend):
     return models(team, comm, backend) | blocks(team, team_of(comm), backend == "petsc")
 
 
-@pytest.fixture(scope="module")
-def serial():
-    return models(SOLO, None, "scipy") | blocks(SOLO, SOLO, False)
-
-
-@pytest.mark.parametrize(("groups", "ranks"), LAYOUTS)
-def test_every_layout_gives_the_serial_problem(serial, groups, ranks):
-    backend = "petsc" if find_spec("petsc4py") and groups != 3 else "scipy"
-    for found in on_ranks(groups * ranks, everything, groups, backend):
-        assert found.keys() == serial.keys()
-        for name, expected in serial.items():
-            for mine, wanted in zip(found[name], expected, strict=True):
-                assert_allclose(mine, wanted, rtol=1e-7, atol=1e-12, err_msg=name)
-
-
 def peak_bytes(comm, name):
     """What NumPy holds while a model is built. These models have no solver, whose workspace would count too."""
     options = {"size": 256} | ({"times": 1, "duration": 0.01} if name == "wave" else {})
@@ -127,6 +112,21 @@ def refusals_and_memory(world):
     return [peak_bytes(world, name) / peak_bytes(alone, name) for name in ("wave", "tomography", "deblur")]
 
 
-@pytest.mark.petsc
-def test_split_rows_refuse_misfits_and_share_the_memory():
-    assert np.max(on_ranks(3, refusals_and_memory)) < 0.45
+def every_layout(world, petsc):
+    """4 × 1, 1 × 4 and 2 × 2; then 3 × 1, beside a rank on its own. Splitting rows takes PETSc."""
+    backend = "petsc" if petsc else "scipy"
+    found = [everything(world, groups, backend) for groups in ((4, 1, 2) if petsc else (4,))]
+    part = world.Split(world.rank // 3)
+    found.append(everything(part, part.size, backend if part.size == 1 else "scipy"))
+    return found, refusals_and_memory(part) if petsc and part.size == 3 else [0]
+
+
+def test_every_layout_gives_the_serial_problem_and_split_rows_share_the_memory():
+    serial = models(SOLO, None, "scipy") | blocks(SOLO, SOLO, False)
+    for layouts, memory_shares in on_ranks(4, every_layout, find_spec("petsc4py") is not None):
+        assert max(memory_shares) < 0.45
+        for found in layouts:
+            assert found.keys() == serial.keys()
+            for name, expected in serial.items():
+                for mine, wanted in zip(found[name], expected, strict=True):
+                    assert_allclose(mine, wanted, rtol=1e-7, atol=1e-12, err_msg=name)

@@ -1,6 +1,10 @@
 """Priors, noise and norms are the same on every layout, and every rank refuses a bad one."""
 
+import math
+import tracemalloc
 from functools import cache
+from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,8 +12,8 @@ import scipy.sparse as sp
 
 from matfree.bayes.noise import Noise
 from matfree.bayes.norm import Norm
-from matfree.bayes.priors import EllipticPrior, GaussianPrior, MaternPrior, mesh
-from matfree.errors import InputError
+from matfree.bayes.priors import EllipticPrior, GaussianPrior, MaternPrior, inverse, mesh
+from matfree.errors import InputError, TooLargeError
 from matfree.operators.adapt import as_operator
 from matfree.operators.layout import Layout
 from matfree.parallel.collectives import group_communicator, team_of
@@ -80,12 +84,55 @@ def refusals(comm, groups):
             attempt()
 
 
+def grids(comm, groups):
+    """Grids whose slabs are uneven, or leave ranks empty."""
+    found = []
+    for shape, periodic in product([(2, 5), (5, 1, 3), (3, 4, 5)], (False, True)):
+        layout, kind, stiffness, mass, _ = setting(comm, groups, (math.prod(shape),))
+        std = np.linspace(1, 2, mass.shape[0])
+        placed = MaternPrior(std, 0.5, shape=shape, extent=1, periodic=periodic).place(layout)
+        found += [image(each) for each in (placed.covariance, placed.root(), placed.root().T, placed.precision())]
+        found += [np.array(placed.trace(as_operator(each, "M"))[0]) for each in (kind(mass), stiffness + mass)]
+    return found
+
+
+def grid_peak_bytes(comm):
+    layout, kind, _, mass, _ = setting(comm, 1, (2**15,))
+    mass = as_operator(kind(mass), "M")
+    tracemalloc.start()
+    placed = MaternPrior(1, 0.5, shape=(256, 128), extent=1).place(layout)
+    placed.covariance.apply(layout.space.zeros(1))
+    applied = tracemalloc.get_traced_memory()[1]
+    placed.trace(mass)
+    traced = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return np.array([applied, traced])
+
+
+def refuse_to_collect(comm):
+    layout, kind, stiffness, mass, _ = setting(comm, 1, (6, 6))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inverse, "team_bytes", lambda team: 10_000)
+        with pytest.raises(TooLargeError, match="too costly"):
+            MaternPrior(1, 0.5, stiffness=kind(stiffness), mass=kind(mass), dimension=2).place(layout)
+
+
 SHAPES = [(3,), (15, 14)]  # the first leaves ranks empty
 
 
 def everything(comm, groups):
     refusals(comm, groups[-1])
     return [measure(comm, *pair) for pair in zip(groups, SHAPES, strict=True)]
+
+
+def every_layout(comm, petsc):
+    """4 × 1; with PETSc, also 1 × 4 and 2 × 2."""
+    for found, serial in zip(grids(comm, 1 if petsc else 4), grids(None, 1), strict=True):
+        assert_close(found, serial, 1e-11)
+    if petsc:
+        assert (grid_peak_bytes(comm) < 0.45 * grid_peak_bytes(None)).all()
+        refuse_to_collect(comm)
+    return [everything(comm, groups) for groups in ([(4, 4), (1, 2)] if petsc else [(4, 4)])]
 
 
 @cache
@@ -95,11 +142,14 @@ def serial_results():
         return everything(None, (1, 1))
 
 
-@pytest.mark.parametrize(
-    "groups", [pytest.param((4, 4), id="4x1"), pytest.param((1, 2), id="1x4, 2x2", marks=pytest.mark.petsc)]
-)
-def test_every_layout_gives_the_serial_answers(groups):
-    results = on_ranks(4, everything, groups)
+@pytest.fixture(scope="module")
+def four_ranks():
+    return on_ranks(4, every_layout, find_spec("petsc4py") is not None)
+
+
+@pytest.mark.parametrize("run", [pytest.param(0, id="4x1"), pytest.param(1, id="1x4, 2x2", marks=pytest.mark.petsc)])
+def test_every_layout_gives_the_serial_answers(four_ranks, run):
+    results = [runs[run] for runs in four_ranks]
     for result in results:
         for (fields, traces), (first_fields, first), serial in zip(result, results[0], serial_results(), strict=True):
             assert traces == first
