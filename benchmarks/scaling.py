@@ -4,6 +4,7 @@ python -m benchmarks.scaling [--quick] [NAME ...]
 """
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -15,18 +16,22 @@ from matfree.cli.scaling import table
 
 # The options of `matfree scaling`, with the sizes for a full and for a quick run.
 STUDIES = {
-    "strong": ("--model heat --set sensors=32 --layouts 1x1,2x1,1x2 --size {}", "192", "16"),
-    "weak": ("--study weak --model poisson --set dim=3 --set sensors=48 --layouts 1x1,2x1,1x2 --size {}", "32", "6"),
-    "mesh": ("--study mesh --model heat --ranks 2 --project 0 --sizes {}", "32,64,128,256", "8,16"),
+    "strong": ("--model heat --set sensors=32 --layouts 1x1,2x1,1x2 --size {}", "256", "16"),
+    "weak": ("--study weak --model poisson --set dim=3 --set sensors=24 --layouts 1x1,2x1,1x2 --size {}", "36", "6"),
+    "mesh": ("--study mesh --model heat --ranks 2 --project 0 --sizes {}", "64,128,256,512", "8,16"),
 }
+# The cost of a factorization in 3D grows faster than the unknowns, which would hide everything else.
+PETSC_OPTIONS = {"weak": "-pde_pc_type gamg"}
 
 
 def study(name: str, quick: bool) -> None:
     line, *sizes = STUDIES[name]
     words = ["matfree", "scaling", *line.format(sizes[quick]).split()]
     plot = [] if quick else [f"--plot={FIGURES / f'scaling-{name}.png'}", "--overwrite"]
-    found = json.loads(subprocess.check_output([sys.executable, "-m", *words, "--json", *plot]))
-    origin = f"From `{shlex.join(words)}`."
+    variables = os.environ | {"PETSC_OPTIONS": PETSC_OPTIONS.get(name, "")}
+    found = json.loads(subprocess.check_output([sys.executable, "-m", *words, "--json", *plot], env=variables))
+    solver = f"PETSC_OPTIONS={shlex.quote(PETSC_OPTIONS[name])} " if name in PETSC_OPTIONS else ""
+    origin = f"From `{solver}{shlex.join(words)}`."
     header, *rows = table.measured_rows(found)
     publish(f"scaling_{name}", header, rows, "\n\n".join([origin, *table.measured_notes(found)]), quick)
     if projection := found["projection"]:

@@ -204,10 +204,18 @@ def test_the_fit_recovers_a_known_machine():
     assert (model.size_power, model.row_power) == pytest.approx((1.2, 0.8))
     assert (model.latency, model.byte_seconds) == pytest.approx((1e-6, 1e-9))
     terms = model.terms(8, 128, 1e7)
-    assert terms["solves"] == pytest.approx(3 * finished(8, 128, 1e7)["phases"]["forward"])
+    measured = 3 * finished(8, 4, 9e4)["phases"]["forward"]
+    assert model.terms(8, 4, 9e4)["solves"] == pytest.approx(measured)
+    assert terms["solves"] == pytest.approx(measured * (1e7 / 9e4) * (4 / 128))
     assert (terms["dense"], terms["rank 0"]) == pytest.approx((1e-5 * 1e7 / 1024, 0.01))
     assert terms["reductions"] == pytest.approx(2 * 10 * (100 * 1e-6 + 1e6 / 1e9))
     assert model.terms(64, 128, 1e7)["solves"] == pytest.approx(terms["solves"])  # groups past the block size wait
+
+
+@pytest.mark.parametrize("transposes", [0, 20])
+def test_only_a_model_that_exchanges_within_groups_pays_for_it(transposes):
+    runs = [finished(2, 1, 100, messages={"exchange": 70}), finished(2, 2, 100, messages={"exchange": 70 + transposes})]
+    assert projection.fit(runs).terms(8, 100, 100)["exchanges"] == pytest.approx(1e-6 * (70 * 7 + transposes * 99))
 
 
 def test_the_report_marks_projections_and_oversubscribed_runs(matfree):
@@ -222,7 +230,7 @@ def test_the_report_marks_projections_and_oversubscribed_runs(matfree):
     assert found["row_power"] == pytest.approx(0.8)  # the oversubscribed run is left out
     assert [found["points"][-1][key] for key in ("ranks", "groups", "limit")] == [3000, 8, "solves"]
     slow = matfree("scaling --collect --folder study --json --latency 0.1").json["projection"]
-    assert slow["points"][-1]["limit"] == "exchanges"
+    assert slow["points"][-1]["limit"] == "reductions"
     assert matfree("scaling --collect --folder study --json --project 0").json["projection"] is None
 
 

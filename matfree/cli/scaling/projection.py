@@ -29,14 +29,21 @@ _MOST_RANKS = 10**7
 
 @dataclass(frozen=True)
 class CostModel:
-    """One round of products costs ``round_seconds[kind] * (N / N₀)**size_power / R**row_power``, N₀ as in `counts`."""
+    """One round of products costs ``round_seconds[kind] * (N / N₀)**size_power / R**row_power``, N₀ as in `counts`.
+
+    The powers hold up to the `largest` N and R that were measured. Beyond, the cost follows N / R: a power fitted over
+    a factor of two and carried over a factor of a thousand would magnify its noise past all meaning.
+    """
 
     counts: Run
     round_seconds: dict[str, float]
     size_power: float
     row_power: float
+    largest: tuple[int, int]
     dense_seconds: float  # for one unknown on one rank
     alone_seconds: float
+    trades: float  # exchanges between groups
+    transposes: float  # exchanges within a group
     latency: float
     byte_seconds: float
 
@@ -45,25 +52,26 @@ class CostModel:
         run, ranks = self.counts, groups * rows
         growth, depth = unknowns / run["unknowns"], _depth(ranks)
         rounds = {kind: _rounds(run, kind, groups) for kind in _PRODUCTS}
-        products = sum(self.round_seconds[kind] * rounds[kind] for kind in _PRODUCTS)
+        size, split = min(unknowns, self.largest[0]), min(rows, self.largest[1])
+        scale = (size / run["unknowns"]) ** self.size_power / split**self.row_power * (unknowns / size) * (split / rows)
 
         def along_tree(kind: str, byte_hops: float | None = None) -> float:
             sent = run["bytes"].get(kind, 0) * (depth if byte_hops is None else byte_hops)
             return self.latency * depth * run["messages"].get(kind, 0) + self.byte_seconds * sent
 
-        # Each product trades twice. Idle groups leave more of the traffic to the busy ones.
-        trades = max(run["messages"].get("exchange", 0), 2 * sum(_rounds(run, kind, math.inf) for kind in _PRODUCTS))
+        messages = self.trades * (groups - 1) + self.transposes * (rows - 1)
+        # Idle groups leave more of the traffic to the busy ones.
         crowding = groups * sum(rounds.values()) / max(1, sum(run["cost"][kind] for kind in _PRODUCTS))
         volume = run["bytes"].get("exchange", 0) * run["ranks"] ** 2 / (run["ranks"] - 1) * growth
         traded = volume * crowding * (ranks - 1) / ranks**2
         return {
-            "solves": products * growth**self.size_power / rows**self.row_power,
+            "solves": scale * sum(self.round_seconds[kind] * rounds[kind] for kind in _PRODUCTS),
             "dense": self.dense_seconds * unknowns / ranks,
             "rank 0": self.alone_seconds,
             "reductions": 2 * along_tree("reduction") + along_tree("broadcast"),
             "QR tree": 2 * along_tree("tree") / _depth(run["ranks"]),
             "gathers": along_tree("gather", (ranks - 1) / run["ranks"]) + along_tree("collection", 1 - 1 / ranks),
-            "exchanges": self.latency * trades * (groups + rows - 2) + self.byte_seconds * traded,
+            "exchanges": self.latency * messages + self.byte_seconds * traded,
         }
 
     def seconds(self, groups: int, rows: int, unknowns: float) -> float:
@@ -77,6 +85,17 @@ def _depth(ranks: int) -> int:
 def _rounds(run: Run, kind: str, groups: float) -> float:
     """Columns that the busiest group applies: its share, but at least one of every block."""
     return max(min(run["calls"].get(kind, 0), run["cost"][kind]), run["cost"][kind] / groups)
+
+
+def _blocks(run: Run) -> float:
+    return sum(_rounds(run, kind, math.inf) for kind in _PRODUCTS)
+
+
+def _exchanges(runs: list[Run], counts: Run) -> tuple[float, float]:
+    """Those between groups and those within one. Unless a run had only the first kind, a product trades twice."""
+    sent = [(run["groups"], run["group_size"], run["messages"].get("exchange", 0)) for run in runs]
+    trades = max((count for groups, rows, count in sent if groups > 1 == rows), default=2 * _blocks(counts))
+    return trades, max([0, *(count - trades * (groups > 1) for groups, rows, count in sent if rows > 1)])
 
 
 def fit(runs: list[Run], latency: float | None = None, bandwidth: float | None = None) -> CostModel:
@@ -105,13 +124,17 @@ def fit(runs: list[Run], latency: float | None = None, bandwidth: float | None =
     sizes, seconds = np.transpose(counts["reduction_seconds"])
     hop = seconds / (2 * _depth(counts["ranks"]))
     line = np.linalg.lstsq(np.column_stack([1 / hop, sizes / hop]), np.ones(len(hop)), rcond=None)[0].clip(1e-15)
+    trades, transposes = _exchanges(runs, counts)
     return CostModel(
         counts=counts,
         round_seconds={kind: _typical([column_seconds(run, kind) for run in runs] / scales) for kind in _PRODUCTS},
         size_power=float(powers[0]),
         row_power=float(powers[1]),
+        largest=(max(run["unknowns"] for run in runs), max(run["group_size"] for run in runs)),
         dense_seconds=_typical([shared(run, "dense") / run["unknowns"] for run in runs]),
         alone_seconds=sum(counts["alone"].values()),
+        trades=trades,
+        transposes=transposes,
         latency=float(line[0]) if latency is None else latency,
         byte_seconds=1 / bandwidth if bandwidth else float(line[1]),
     )
@@ -131,7 +154,7 @@ def project(study: dict[str, Any], most: int, latency: float | None, bandwidth: 
     model = fit(runs, latency, bandwidth)
     base, points = model.counts, []
     columns = sum(base["cost"][kind] for kind in _PRODUCTS)
-    width = columns / max(1, sum(_rounds(base, kind, math.inf) for kind in _PRODUCTS))
+    width = columns / max(1, _blocks(base))
     reference = model.seconds(1, 1, base["unknowns"]) / base["unknowns"]
     for ranks in sorted(count for count in {most, *(4**power for power in range(12))} if base["ranks"] < count <= most):
         unknowns = round(base["unknowns"] * (ranks / base["ranks"] if study["study"] == "weak" else 1))
@@ -152,7 +175,7 @@ def project(study: dict[str, Any], most: int, latency: float | None, bandwidth: 
         "mean_block_width": width,
         "size_power": model.size_power,
         "row_power": model.row_power,
-        "rows_measured": len({run["group_size"] for run in runs}) > 1,
+        "largest_measured": {"unknowns": model.largest[0], "group_size": model.largest[1]},
         "splits_rows": base["splits_rows"],
         "latency": model.latency,
         "bandwidth": 1 / model.byte_seconds,

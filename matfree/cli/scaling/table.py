@@ -76,21 +76,18 @@ def projected_rows(projection: dict[str, Any]) -> list[list[str]]:
 
 def projected_notes(projection: dict[str, Any]) -> list[str]:
     last = projection["points"][-1]
+    largest, rows = projection["largest_measured"], "Further ranks split the rows."
     if not projection["splits_rows"]:
-        rows = "To use more ranks than that, split the rows with --backend petsc."
-    else:
-        origin = "fitted" if projection["rows_measured"] else "assumed: no two runs differ in R"
-        rows = (
-            f"Further ranks split the rows. On R ranks a product is R^{projection['row_power']:.2f} times as fast "
-            f"({origin}); a real solver falls behind that when few rows are left to each rank."
-        )
+        rows = "To use more ranks, split the rows with --backend petsc."
     is_known = projection["network_measured"] or projection["network_given"]
     return [
         f"At {last['ranks']:,} ranks, {last['terms'][last['limit']] / last['seconds']:.0%} of the time goes to "
         f"{LIMITS[last['limit']]}.",
         f"The block size is {projection['block_size']} and a product has {projection['mean_block_width']:.1f} columns "
-        f"on average, so more groups than that wait. A wider block feeds more groups, but can take more solves. {rows}",
-        f"A message takes {1e6 * projection['latency']:.2g} microseconds, and moves "
+        f"on average, so further groups would wait. A wider block feeds more groups, but can take more solves. {rows}",
+        f"Past the {largest['unknowns']:,} unknowns and groups of {largest['group_size']} that were measured, the PDE "
+        "solver is assumed to scale ideally. A real one falls behind, most of all a factorization.",
+        f"A message takes {1e6 * projection['latency']:,.1f} microseconds, and moves "
         f"{describe_bytes(projection['bandwidth'])} a second."
         + ("" if is_known else " The runs used one machine: for a network, give --latency and --bandwidth."),
         f"The model is within {projection['worst_fit_error']:.0%} of the measured times. It leaves out the set-up, "
