@@ -122,7 +122,7 @@ class Cells:
         return points, grid_sensors(inner, [self.axis] * self.dim, like=self.mass)
 
 
-def option(value: Any, name: str, limit: float = 1e12, *, or_zero: bool = False) -> float:
+def option(value: Any, name: str, limit: float = 1e20, *, or_zero: bool = False) -> float:
     """A model's positive option. The models' own scales are near 1, and products of options must not overflow."""
     number = positive_number(value, name, or_zero=or_zero)
     if number and not 1 / limit <= number <= limit:
