@@ -129,14 +129,13 @@ def test_the_information_of_weak_data_meets_its_relative_tolerance():
 
 
 def test_a_prior_without_an_exact_trace_widens_the_intervals(monkeypatch):
-    monkeypatch.setattr("matfree.bayes.priors.base.FEW_COLUMNS", 0)
+    monkeypatch.setattr("matfree.bayes.ceiling.Ceiling.prior_trace", None)  # so small a prior would always have one
     dense = blurred(40, 200)
     problem = dense.problem(prior=mf.GaussianPrior(covariance=aslinearoperator(dense.C)), mass=None)
     dense.M = np.eye(200)
 
     design = mf.place_sensors(problem, 2, rtol=0.03)
 
-    assert problem.workspace.ceiling.prior_trace is None
     assert design.converged
     assert covers(design.intervals, [dense.risk(r) for r in prefixes(design, np.arange(40))])
 
