@@ -1,6 +1,7 @@
 """The forward map, with what is known of it so far."""
 
 from collections.abc import Callable
+from math import ceil
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from matfree.operators.base import EPSILON, Operator
 from matfree.operators.checks import require_adjoint
 from matfree.parallel.columns import Columns
 from matfree.parallel.space import Block
+
+_WIDEST_SWEEP = 40
 
 
 class ForwardMap(Operator):
@@ -59,9 +62,10 @@ class ForwardMap(Operator):
         return not self.solves_to_tabulate
 
     def tabulate(self, width: int, after_step: Callable[[], None]) -> None:
-        """Pay `solves_to_tabulate`, `width` at a time."""
+        """Pay `solves_to_tabulate`, `width` at a time. Sweeps go wider, as sparse solves then cost less a column."""
         while self.by_sweeps and not self.is_tabulated:
-            which = range(self.swept, self.swept + int(min(width, self.solves_to_tabulate)))
+            left = int(self.solves_to_tabulate)
+            which = range(self.swept, self.swept + ceil(left / ceil(left / max(width, _WIDEST_SWEEP))))
             numbers, rows = self.solver.sweep(which)
             self.rows.append(rows)
             self.row_numbers, self.swept = np.concatenate([self.row_numbers, numbers]), which.stop

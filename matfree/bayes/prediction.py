@@ -76,7 +76,7 @@ def predict(
     problem: InverseProblem, work: Workspace, mean: Block, L: Any, tolerance: Tolerance, max_solves: int | None
 ) -> Prediction:
     """See `Posterior.predict`."""
-    rows, question = _rows(problem, L), Question(work, "prediction", max_solves)
+    rows, question = prediction_rows(problem, L), Question(work, "prediction", max_solves)
     each = Tolerance(tolerance.rtol, tolerance.atol / max(1, rows.shape[1]))
     key = digest(work.fields, rows)
     known = _solved.setdefault(work, {})
@@ -122,7 +122,7 @@ def _allowed(question: Question, tolerance: Tolerance, has_earlier_rows: bool, r
     return allowed
 
 
-def _rows(problem: InverseProblem, L: Any) -> Block:
+def prediction_rows(problem: InverseProblem, L: Any) -> Block:
     """The rows of L, as columns in the problem's field space."""
     fields, size = problem.fields, problem.shape[1]
     flat_list = isinstance(L, list | tuple) and all(map(np.isscalar, L))

@@ -6,12 +6,15 @@ from math import inf
 
 import numpy as np
 
+from matfree.bayes.forecast import cg_steps
 from matfree.bayes.hessian import BasisSolve, HessianSolve
 from matfree.bayes.workspace import Progress, Workspace
 from matfree.errors import ConvergenceError
 from matfree.operators.arrays import whole_number
 from matfree.parallel.space import Block, Space
 from matfree.stochastic.estimate import Cost
+
+_USUAL_REDUCTION = 1e8  # of a squared error; only its logarithm matters
 
 
 class Question:
@@ -75,21 +78,23 @@ class Question:
         `waiting` counts the columns that the call must still solve. Returns the iteration, bounds on those squared
         errors, and whether it finished within the budget.
         """
-        work, run, verified, squares = self.work, None, False, np.full(x.shape[1], inf)
+        work, run, verified, squares = self.work, None, inf, np.full(x.shape[1], inf)
         for _ in range(20 * min(work.data.size, work.fields.size) + 1000):
             if not self.basis.complete and self.complete_if_cheaper(2 * waiting):
                 run = None
             run = run or work.start_solve(x, d, preconditioned=self.affords(4 * x.shape[1]))
-            if isinstance(run, BasisSolve):
-                run.grows = self.keeps_growing(2 * waiting * max(run.steps, 4))
+            if isinstance(run, BasisSolve) and run.grows and run.steps:
+                run.grows = self.keeps_growing(2 * waiting * max(run.steps, cg_steps(run.stiffness, _USUAL_REDUCTION)))
             # Every step lowers the errors, so the last ones measured stay bounds.
             squares, enough = np.where(np.isfinite(run.errors), run.errors**2, squares), np.maximum(allowed(run), 0.0)
             if (squares <= enough).all():
-                if verified or isinstance(run, BasisSolve) or not self.affords(run.next_solves):
+                if isinstance(run, BasisSolve) or not self.affords(run.next_solves):
                     return run, squares, True
-                run.verified_errors()
-                verified = True  # once: a residual that drifts again is at the operator's precision
-                continue
+                squares = run.verified_errors() ** 2
+                # A true residual that has stopped falling is at the operator's precision.
+                if (squares <= enough).all() or squares.max() > verified / 4:
+                    return run, squares, True
+                verified = squares.max()
             if not self.affords(run.next_solves):
                 return run, squares, False
             if not run.advance(enough**0.5):

@@ -179,7 +179,7 @@ class Workspace:
             return
         self.require_room_to_complete()
         if forward.solves_to_tabulate <= self.data.size - basis.rank or self.data.size > basis.capacity:
-            forward.tabulate(self.width if forward.by_sweeps else width, after_step)
+            forward.tabulate(width, after_step)
         if forward.by_inputs and forward.is_tabulated:
             for start in range(0, self.fields.size, width):
                 images = self.whiten.apply(forward.outputs.block(start, min(start + width, self.fields.size)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from matfree.bayes.prediction import _rows as rows_of
+from matfree.bayes.prediction import prediction_rows as rows_of
 from matfree.bayes.problem import InverseProblem, workspace_of
 from matfree.bayes.workspace import Progress
 from matfree.design import search

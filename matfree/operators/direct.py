@@ -14,11 +14,14 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import splu
 
+from matfree.operators.stages import Stages
 from matfree.parallel.space import Block
 
 Solve = Callable[[Block], Block]
 
 _STRETCH = 2048
+_WIDE, _COLUMNS_BEFORE_STAGING = 16, 30
+_MOST_STAGED_ENTRIES = 3e7  # building the stages takes about 50 bytes for each
 
 
 @cache
@@ -43,7 +46,7 @@ def cholesky(matrix: Any, *, semidefinite: bool = False) -> Solve | None:
     factor = _superlu_without_pivoting(matrix)
     if factor is None or (not semidefinite and _superlu_pivots(factor) is None):
         return None
-    return partial(_superlu_solve, factor)
+    return _staged_when_wide(partial(_superlu_solve, factor), factor.nnz, partial(_superlu_without_pivoting, matrix))
 
 
 def sparse_root(matrix: Any) -> Any:
@@ -64,7 +67,7 @@ def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
     factor = _superlu(matrix)
     if factor is None:
         return None
-    solve = partial(_superlu_solve, factor)
+    solve = _staged_when_wide(partial(_superlu_solve, factor), factor.nnz, partial(_superlu, matrix))
     if symmetric:
         return solve, solve
     # SuperLU's transposed solve goes column by column, at 1.7 times the cost. A second factorization soon pays.
@@ -73,7 +76,27 @@ def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
     def solve_transposed(block: Block) -> Block:
         return _superlu_solve(transposed(), block) if block.shape[1] > 1 and transposed() else factor.solve(block, "T")
 
-    return solve, solve_transposed
+    return solve, _staged_when_wide(solve_transposed, factor.nnz, partial(_superlu, matrix), transposed=True)
+
+
+def _staged_when_wide(solve: Solve, entries: int, factorize: Callable[[], Any], *, transposed: bool = False) -> Solve:
+    """`solve`, until enough wide blocks have come to pay for `Stages`.
+
+    They read a factor of their own, because a factor keeps for good the copies of L and U that are read from it.
+    """
+    if entries > _MOST_STAGED_ENTRIES:
+        return solve
+    stages, seen = cache(lambda: Stages.of(factorize(), transposed=transposed)), 0
+
+    def choose(block: Block) -> Block:
+        nonlocal seen
+        if block.shape[1] < _WIDE:
+            return solve(block)
+        seen += block.shape[1]
+        staged = stages() if seen > _COLUMNS_BEFORE_STAGING else None
+        return staged.solve(block) if staged else solve(block)
+
+    return choose
 
 
 def pivots_along(pair: Any, steps: Sequence[float]) -> Iterator[np.ndarray | None]:
@@ -137,7 +160,8 @@ def cholmod_solve(factor: Any, block: Block, system: str = "A") -> Block:
 
 
 def _cholmod_pivots(factor: Any) -> np.ndarray | None:
-    return None if factor is None else factor.factor.diagonal() ** 2
+    # scikit-sparse never frees a factor whose `factor`, `perm`, `colcount` or `nnz` has been read.
+    return None if factor is None else factor.get_factor().diagonal() ** 2
 
 
 def _superlu(matrix: Any) -> Any:
