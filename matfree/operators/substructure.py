@@ -3,6 +3,7 @@
 A solve takes one reduction and otherwise only local sweeps, so it is several times as fast as one by MUMPS.
 """
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def substructured(space: Space, rows: Any) -> direct.Solve | None:
     among, count = np.ix_(touched, touched), len(inner)
     change, corner, factor = np.zeros_like(on_itself), np.zeros((0, 0)), None
     if count:
-        order = direct.cholmod().CholeskyFactor(direct.compressed_columns(inside)).get_perm()
+        order = _elimination_order(direct.compressed_columns(inside))
         inner, border = inner[order], border[order][:, touched]
         local = scipy.sparse.block_array([[inside[order][:, order], border], [border.T, on_itself[among]]])
         local = direct.compressed_columns(local)
@@ -80,11 +81,23 @@ def substructured(space: Space, rows: Any) -> direct.Solve | None:
     return solve
 
 
+def _elimination_order(matrix: Any) -> np.ndarray:
+    """AMD, or METIS where AMD leaves much work, as CHOLMOD chooses. Reading the order off a factor would leak it."""
+
+    def analysed(order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        counts, _, _, postorder = direct.cholmod().symbfact(direct.compressed_columns(matrix[order][:, order]))[:4]
+        return counts.astype(float), order[postorder]
+
+    counts, order = analysed(import_module("sksparse.amd").amd(matrix))
+    if counts @ counts < 500 * counts.sum() or counts.sum() < 2.5 * matrix.nnz:
+        return order
+    other_counts, other = analysed(direct.cholmod().metis(matrix))
+    return other if other_counts.sum() < counts.sum() else order
+
+
 def _corner(factor: Any, count: int) -> np.ndarray:
     """What remains of the triangular factor without its first `count` rows and columns."""
-    # Reading a supernodal factor converts it to a form whose solves are slower, so read a copy.
-    spare = factor.copy()
-    return np.tril(spare.factor[:, count:][count:].toarray())
+    return np.tril(factor.get_factor()[:, count:][count:].toarray())
 
 
 def _columns(rows: Any, wanted: np.ndarray) -> Any:
