@@ -5,6 +5,7 @@ import resource
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import matfree as mf
@@ -15,6 +16,7 @@ from matfree.operators.dealing import deal
 from matfree.operators.factorization import combine, factorize, log_determinants
 from matfree.operators.fill import factor_entries
 from matfree.operators.layout import Layout
+from matfree.operators.substructure import substructured
 from matfree.parallel.collectives import group_communicator, team_of
 from matfree.parallel.space import Space
 from mpi_tests.launch import on_ranks
@@ -84,16 +86,37 @@ def check_everything(comm, groups):
     check_solves(comm, group, direct=True)
     check_determinants(group)
     check_a_freed_communicator(group)
-    factorization.factors_fit = lambda *_: False
-    check_solves(comm, group, direct=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(factorization, "factors_fit", lambda *_: False)
+        check_solves(comm, group, direct=False)
     solid = as_operator(assembled(laplacian(20, 3), group), "A")
     return factor_entries(solid.domain, solid.local_rows())
 
 
-@pytest.mark.parametrize(("groups", "ranks"), [(1, 4), (2, 2)])
-def test_products_solves_and_determinants_match_dense_algebra(groups, ranks):
+def check_substructures(comm):
+    """CHOLMOD on each rank's part solves, and barely indefinite matrices fail."""
+    line = sp.diags_array([-1.0, 2.1, -1.0], offsets=[-1, 0, 1], shape=(13, 13))
+    scattered = sp.random_array((41, 41), density=0.05, random_state=np.random.default_rng(0))
+    cases = [sp.kronsum(line, line), scattered @ scattered.T + sp.eye_array(41), sp.block_diag([line] * 3)]
+    for matrix in map(sp.csr_array, [*cases, [[2.0, 1.0], [1.0, 2.0]]]):  # the last leaves a rank empty
+        space = Space.split(team_of(comm), matrix.shape[0])
+        rhs = space.random("normal", range(3), seed=0, stream="test")
+        solution = substructured(space, space.local_part(matrix))(rhs)
+        assert_allclose(matrix @ space.gather(solution), space.gather(rhs), atol=1e-12)
+        lowered = matrix - 1.01 * np.linalg.eigvalsh(matrix.toarray())[0] * sp.eye_array(matrix.shape[0])
+        assert substructured(space, space.local_part(sp.csr_array(lowered))) is None
+
+
+def check_every_layout(comm):
+    three = comm.Split(comm.rank // 3)
+    if three.size == 3:
+        check_substructures(three)
+    return [check_everything(comm, groups) for groups in (1, 2)]
+
+
+def test_products_solves_and_determinants_match_dense_algebra():
     serial = factor_entries(Space.serial(20**3), laplacian(20, 3))
-    assert on_ranks(groups * ranks, check_everything, groups) == [serial] * (groups * ranks)
+    assert on_ranks(4, check_every_layout) == [[serial] * 2] * 4
 
 
 def spare_communicators(comm):

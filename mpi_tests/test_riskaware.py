@@ -2,6 +2,7 @@
 
 import json
 import math
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -82,14 +83,18 @@ def refusals(comm):
 
 
 def everything(comm, groups):
+    split = with_petsc(comm) if find_spec("petsc4py") else []
     kernels._TILE = 8
-    return every_model(comm, groups), every_model(None, 1, (comm.rank, comm.size)), refusals(comm)
+    return every_model(comm, groups), every_model(None, 1, (comm.rank, comm.size)), refusals(comm), split
 
 
-def test_every_model_matches_the_serial_run():
-    results = on_ranks(4, everything, 2)
+@pytest.fixture(scope="module")
+def results():
+    return on_ranks(4, everything, 2)
 
-    for found, serial, messages in results:
+
+def test_every_model_matches_the_serial_run(results):
+    for found, serial, messages, _ in results:
         for name in serial:
             assert_allclose(found[name], serial[name], rtol=1e-5 if name == "gaussian" else 1e-7, err_msg=name)
             assert np.ravel(found[name])[0] == np.ravel(results[0][0][name])[0]
@@ -124,8 +129,9 @@ def with_petsc(comm):
 
 
 @pytest.mark.petsc
-def test_petsc_matrices_split_the_rows():
-    for pairs in on_ranks(4, with_petsc):
+def test_petsc_matrices_split_the_rows(results):
+    for *_, pairs in results:
+        assert pairs
         for found, serial in pairs:
             assert_allclose(found, serial, rtol=1e-8)
 

@@ -13,6 +13,7 @@ from matfree.parallel.space import Space
 from mpi_tests.launch import on_ranks
 
 SIZES = (2, 37, 9001)
+SOLVES = [(37, 11), (3, 2)]
 
 
 def random_and_qr(comm):
@@ -26,10 +27,21 @@ def random_and_qr(comm):
     return results
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
-def test_random_entries_and_qr_do_not_depend_on_the_split(ranks):
-    for results in on_ranks(ranks, random_and_qr):
-        for (signs, normals, q, r), serial in zip(results, random_and_qr(None), strict=True):
+def everything(comm):
+    solutions = {shape: dealt_solve(comm, *shape) for shape in SOLVES}
+    return solutions, random_and_qr(comm), random_and_qr(comm.Split(comm.rank // 3))
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    return on_ranks(4, everything)
+
+
+def test_random_entries_and_qr_do_not_depend_on_the_split(four_ranks, monkeypatch):
+    monkeypatch.setattr(collectives, "MESSAGE_ENTRIES", collectives.MESSAGE_ENTRIES)  # to have it put back
+    alone = random_and_qr(None)
+    for _, on_four, on_three in four_ranks:
+        for (signs, normals, q, r), serial in zip(on_four + on_three, 2 * alone, strict=True):
             assert_array_equal(signs, serial[0])
             assert_array_equal(normals, serial[1])
             assert_allclose(q, serial[2], atol=1e-12)
@@ -43,8 +55,8 @@ def dealt_solve(comm, size, columns):
     return layout.give(block_cg(layout.square(operator, "A"), rhs, rtol=1e-12).block)
 
 
-@pytest.mark.parametrize(("size", "columns"), [(37, 11), (3, 2)])
-def test_a_dealt_solve_matches_dense_algebra(size, columns):
+@pytest.mark.parametrize(("size", "columns"), SOLVES)
+def test_a_dealt_solve_matches_dense_algebra(four_ranks, size, columns):
     rhs = np.cos(np.arange(size * columns)).reshape(size, columns)
-    for solution in on_ranks(4, dealt_solve, size, columns):
-        assert_allclose((scipy.linalg.hilbert(size) + np.eye(size)) @ solution, rhs, atol=1e-11)
+    for solutions, *_ in four_ranks:
+        assert_allclose((scipy.linalg.hilbert(size) + np.eye(size)) @ solutions[size, columns], rhs, atol=1e-11)
