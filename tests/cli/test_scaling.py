@@ -220,7 +220,8 @@ def test_only_a_model_that_exchanges_within_groups_pays_for_it(transposes):
 
 def test_the_report_marks_projections_and_oversubscribed_runs(matfree):
     crowded = finished(1, 8, 10**6, row_power=0.0, oversubscribed=True)
-    store("study", finished(1, 1, 10**6), finished(1, 2, 10**6), finished(2, 1, 10**6), crowded)
+    transposing = finished(1, 2, 10**6, messages={"exchange": 1})  # which makes small groups the faster choice
+    store("study", finished(1, 1, 10**6), transposing, finished(2, 1, 10**6), crowded)
     text = matfree("scaling --collect --folder study --plot study.png --output study.h5").out
     assert all(part in text for part in ("1x8 *", "(*) oversubscribed", "PROJECTION", "The block size is 8"))
     assert Path("study.png").read_bytes().startswith(b"\x89PNG")
