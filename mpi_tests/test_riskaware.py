@@ -30,19 +30,16 @@ def simulate(rng, count):
     return states, states + rng.normal(0, 2, size=states.shape)
 
 
-def every_model(comm, groups, place=None):
-    """With `place`, what the rank at that place would find, computed alone."""
+def every_model(comm, groups):
     team = team_of(comm)
-    rank, ranks = place or (team.rank, team.size)
     found = {}
     for count, size in [(40, 2), (20, 23)]:
         points, weights, mass = dense.random_case(0, count, size)
-        rows, columns = (np.array(share(range(length), rank, ranks), dtype=int) for length in (count, size))
+        rows, columns = (np.array(share(range(length), team.rank, team.size), dtype=int) for length in (count, size))
         found[f"whole {size}"] = describe(ra.Ensemble(points, weights, mass=mass, comm=comm))
-        mine = slice(None) if place else rows
-        found[f"samples {size}"] = describe(ra.Ensemble(points[mine], weights[mine], comm=comm, split="samples"))
-        model = ra.Ensemble(points if place else points[:, columns], mass=mass, comm=comm, split="entries")
-        found[f"entries {size}"] = describe(model, entries=columns if place else None)
+        found[f"samples {size}"] = describe(ra.Ensemble(points[rows], weights[rows], comm=comm, split="samples"))
+        model = ra.Ensemble(points[:, columns], mass=mass, comm=comm, split="entries")
+        found[f"entries {size}"] = describe(model)
         found[f"more {size}"] = [model.skew_test().value, ra.frontier(model.project(1)).h]
         found[f"score {size}"] = ra.frontier(ra.Discrete(points, mass=mass, comm=comm)).score(points[0]).sev
     covariance, stationary = dense.field_covariance(23), ra.Stationary(lambda r: np.exp(-r), (5, 3))
@@ -85,7 +82,7 @@ def refusals(comm):
 def everything(comm, groups):
     split = with_petsc(comm) if find_spec("petsc4py") else []
     kernels._TILE = 8
-    return every_model(comm, groups), every_model(None, 1, (comm.rank, comm.size)), refusals(comm), split
+    return every_model(comm, groups), refusals(comm), split
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +91,12 @@ def results():
 
 
 def test_every_model_matches_the_serial_run(results):
-    for found, serial, messages, _ in results:
+    alone = every_model(None, 1)
+    for rank, (found, messages, _) in enumerate(results):
+        serial = dict(alone)
+        for size in (2, 23):  # six scalars, then this rank's entries
+            scalars, estimate = np.split(alone[f"entries {size}"], [6])
+            serial[f"entries {size}"] = np.r_[scalars, estimate[share(range(size), rank, 4)]]
         for name in serial:
             assert_allclose(found[name], serial[name], rtol=1e-5 if name == "gaussian" else 1e-7, err_msg=name)
             assert np.ravel(found[name])[0] == np.ravel(results[0][0][name])[0]

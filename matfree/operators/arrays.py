@@ -1,7 +1,6 @@
 """Checks on the numbers that users pass."""
 
-import sys
-from numbers import Integral, Rational, Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -46,9 +45,10 @@ def whole_number(value: Any, name: str, minimum: int = 0) -> int:
 
 
 def positive_number(value: Any, name: str, *, or_zero: bool = False) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if is_number and isinstance(value, Rational) and abs(int(value)) > sys.float_info.max:
-        raise InputError(f"{name} is too large for a floating-point number.")
-    if not is_number or not 0 <= float(value) < np.inf or (float(value) == 0 and not or_zero):
+    try:
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else np.nan
+    except OverflowError:
+        raise InputError(f"{name} is too large for a floating-point number.") from None
+    if not 0 <= number < np.inf or (number == 0 and not or_zero):
         raise InputError(f"{name} must be a {'non-negative' if or_zero else 'positive'} number, but is {value!r}.")
-    return float(value)
+    return number

@@ -62,7 +62,7 @@ def lu(matrix: Any, symmetric: bool) -> tuple[Solve, Solve] | None:
     """Solves with a matrix and with its transpose, or None if a pivot is zero."""
     if not scipy.sparse.issparse(matrix):
         *factors, failed = scipy.linalg.lapack.dgetrf(matrix)
-        solve = partial(scipy.linalg.lu_solve, factors, check_finite=False)
+        solve: Any = partial(scipy.linalg.lu_solve, factors, check_finite=False)
         return None if failed else (solve, partial(solve, trans=1))
     factor = _superlu(matrix)
     if factor is None:

@@ -66,6 +66,11 @@ class Slabs:
 
         The modes are cosines. If `periodic`, modes 2k − 1 and 2k of an axis are the cosine and sine of k periods.
         """
+        if periodic and self.space.team.size == 1:
+            waves = [np.minimum(np.arange(count), count - np.arange(count)) for count in self.shape]
+            waves[-1] = waves[-1][: self.shape[-1] // 2 + 1]
+            gains = factors.reshape(self.shape)[np.ix_(*(np.maximum(2 * wave - 1, 0) for wave in waves))]
+            return self.symmetric(_unchanged, partial(self._convolve, gains), _unchanged, left, right)
         forward, backward = _fourier() if periodic else (scipy.fft.dct, scipy.fft.idct)
 
         def along(transform: Callable, array: np.ndarray, axes: tuple[int, ...], keep: bool = False) -> np.ndarray:
@@ -79,6 +84,13 @@ class Slabs:
             return along(backward, modes, (1,))
 
         return self.symmetric(partial(along, forward, keep=True), between, partial(along, backward), left, right)
+
+    def _convolve(self, factors: np.ndarray, lines: np.ndarray) -> np.ndarray:
+        """On whole periodic fields, complex transforms are faster than real ones along each axis."""
+        axes = tuple(range(1, len(self.shape) + 1))
+        modes = scipy.fft.rfftn(lines.reshape(len(lines), *self.shape), axes=axes)
+        modes *= factors
+        return scipy.fft.irfftn(modes, self.shape, axes, overwrite_x=True)
 
     def spectrum(self, values: Sequence[np.ndarray], join: np.ufunc) -> np.ndarray:
         """For each mode of the local lines, the sum or product of each axis's `values` at its mode numbers."""
@@ -109,6 +121,10 @@ class Slabs:
             {rank: planes[:, :, rows.start : rows.stop] for rank, rows in enumerate(self._rest.ownership)},
             {rank: lines[:, rows.start : rows.stop] for rank, rows in enumerate(self._first.ownership)},
         )
+
+
+def _unchanged(planes: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return planes
 
 
 def _fourier() -> tuple[Callable, Callable]:

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from matfree.errors import InputError
+from matfree.linalg.explicit import as_diagonal
 from matfree.operators.adapt import as_operator, is_petsc
 from matfree.operators.base import Diagonal, Operator
 from matfree.operators.checks import require_symmetric_positive
@@ -42,7 +43,8 @@ class State:
             with self.team.together():
                 given = as_operator(mass, "mass")
             self.mass: Operator = layout.square(given, "mass")
-            self.weights = _diagonal(self.mass)
+            diagonal = as_diagonal(self.mass)
+            self.weights = None if diagonal is None else diagonal.diagonal()
             if self.weights is None and isinstance(given, Matrix):
                 self.matrix = given.matrix
                 require_covariance(given.matrix, "mass", definite=True)
@@ -66,14 +68,6 @@ class State:
         """Columns of `space` as rows in the caller's layout, or as numbers if the state is a scalar."""
         rows = self.layout.give(block).T
         return rows[:, 0] if self._scalar else rows
-
-
-def _diagonal(operator: Operator) -> Block | None:
-    """The diagonal, if two products show that there is nothing else."""
-    space = operator.domain
-    probe = space.random("normal", range(1), seed=0, stream="diagonal test")
-    sums, image = np.hsplit(operator.apply(np.hstack([space.zeros(1) + 1, probe])), 2)
-    return None if space.team.max((np.abs(image - sums * probe) > 1e-14 * np.abs(image)).any()) else sums.copy()
 
 
 def _shape(values: Any) -> tuple[int, ...]:

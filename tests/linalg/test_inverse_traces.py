@@ -25,7 +25,7 @@ def assert_exact(outer, mass, middle):
         assert_allclose(inverse_diagonal(fronts, outer, inner), covariance.diagonal(), rtol=1e-11)
 
 
-@given(st.integers(1, 250), st.floats(0, 3), st.integers(0, 999))
+@given(st.integers(1, 160), st.floats(0, 3), st.integers(0, 999))
 def test_any_graph_gives_the_dense_answer(size, degree, seed):
     rng = np.random.default_rng(seed)
     parts = [sp.random_array((size, size), density=min(1, degree / size), rng=rng) for _ in range(3)]

@@ -1,5 +1,7 @@
 """Inverses, determinants and sums of assembled matrices, with every solver, against dense algebra."""
 
+import gc
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -196,3 +198,16 @@ def test_assembled_terms_are_combined(make):
     check_contract(combine([(2.0, ramp), (1.0, Diagonal(ramp.domain))], "S"), np.diag(2.0 * np.arange(49) + 1))
     assert combine([(1.0, make(MASS)), (1.0, as_operator(aslinearoperator(MASS), "M"))], "S") is None
     assert combine([(1.0, make(MASS)), (1.0, make(np.eye(2)))], "S") is None
+
+
+@pytest.mark.petsc
+def test_determinants_leave_no_factors_behind():
+    from sksparse.cholmod import CholeskyFactor
+
+    def alive():
+        gc.collect()
+        return sum(type(each) is CholeskyFactor for each in gc.get_objects())
+
+    matrix, before = as_operator(laplacian(5), "A"), alive()
+    assert_allclose(log_determinants(matrix, matrix, [1.0]), 25 * np.log(2))
+    assert alive() == before
