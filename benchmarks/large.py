@@ -3,7 +3,7 @@
     python -m benchmarks.large [CASE ...] [--quick]
 
 Every run is a process of its own under mpiexec, and asks for the Bayes risk to 1%. Needs two idle cores and petsc4py.
-Each case has its own table, ``benchmarks/results/large-CASE.md``.
+Each case has its own table, ``docs/results/large-CASE.md``.
 """
 
 import argparse

@@ -13,14 +13,14 @@ import scipy
 from matfree.parallel.machine import describe_bytes, process_bytes, usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ROOT / "benchmarks" / "results"
+RESULTS = ROOT / "docs" / "results"
 FIGURES = ROOT / "docs" / "figures"
 
 
 def publish(
     name: str, header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "", quick: bool = False
 ) -> None:
-    """Print a Markdown table and, unless `quick`, write it to ``benchmarks/results/NAME.md``.
+    """Print a Markdown table and, unless `quick`, write it to ``docs/results/NAME.md``.
 
     Cells are plain text, and floats get three digits. The note is Markdown, and follows the table.
     """

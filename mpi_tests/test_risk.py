@@ -50,7 +50,7 @@ def answers(comm, groups):
             risk = mf.bayes_risk(base.replace(), rtol=0.2 if method == "hutchinson" else 1e-2, method=method, seed=4)
             numbers += [risk.value, *risk.interval, risk.variance.value, risk.bias.value]
             solves.append(risk.cost.solves)
-        numbers.append(mf.mse(base, np.sin(np.arange(unknowns)), method="deflated").bias.value)
+        numbers.append(mf.mse(base, np.sin(np.arange(unknowns)), rtol=0.2, method="deflated").bias.value)
         mean = mf.posterior(base, np.cos(np.arange(data)), rtol=1e-9).mean
         results.append((numbers, solves, base.fields.native.rows, mean))
     return results

@@ -11,13 +11,20 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from matfree.errors import InputError
-from matfree.operators.base import Function, Operator
+from matfree.errors import AdjointError, ConvergenceError, InputError
+from matfree.operators.base import EPSILON, Function, Operator
+from matfree.operators.checks import MISMATCH_LIMIT
 from matfree.parallel.columns import Columns
 from matfree.parallel.space import Block
 
-# What each column adds: to tr(M UUᵀ), to the estimator's variance, to ½ log det(I + QᵀGQ), to tr(QᵀGQ), to tr(PᵀP).
-INCREMENTS = np.dtype([(name, float) for name in ("gain", "variance", "information", "signal", "damping")])
+# What each column adds: to tr(M UUᵀ), to the estimator's variance, to ½ log det(I + QᵀGQ), to tr(QᵀGQ), to tr(PᵀP),
+# and to the error that rounding can have put into the first.
+INCREMENTS = np.dtype([(name, float) for name in ("gain", "variance", "information", "signal", "damping", "rounding")])
+
+_TOLERATED_DEFECT = 1e-10
+_TOLERATED_OVERLAP = 1e-6
+_STEEPEST = 1e3
+_MOST_NORMALIZATIONS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,33 +81,77 @@ class Basis:
         most = min(most, self.data.size)
         return Conjugates(Columns(self.data, most), Columns(self.fields, most), Columns(self.fields, most))
 
-    def conjugate(self, directions: Block, *others: Conjugates) -> tuple[tuple[Block, Block, Block], np.ndarray]:
+    def conjugate(
+        self, directions: Block, *others: Conjugates
+    ) -> tuple[tuple[Block, Block, Block], np.ndarray, np.ndarray]:
         """New columns of P, F̃ᵀP and U, conjugate to the basis and to `others`, at one adjoint solve each.
 
-        Also returns their coefficients: those along the basis, stacked on the triangle that normalized them.
+        Also returns their coefficients, which are those along the basis stacked on the triangle that normalized them,
+        and a bound on how far their Gram matrix is from the identity.
         """
-        pulled = self.forward.apply_transpose(directions)
+        pulled, identity = self.forward.apply_transpose(directions), np.eye(directions.shape[1])
         self.largest_row = max(self.largest_row, float(self.fields.norms(pulled).max()))
-        along = np.zeros((self.rank, directions.shape[1]))
-        for _ in range(2):
-            for other in others:
-                pulled, directions, _ = other.remove_from(pulled, directions)
-            pulled, directions, coefficients = self.conjugates.remove_from(pulled, directions)
-            along += coefficients
-        # C acts on orthonormal columns, so that a strong direction cannot swamp a weak one in the same block.
-        pulled, sizes = self.fields.qr(pulled)
-        updates = self.prior.apply(pulled)
-        parts = self.fields.gram(pulled, updates), sizes, self.data.qr(directions)[1], self.prior.accuracy
-        triangle, inverse = self.data.team.once(_normalizer, *parts)
-        scaled = sizes @ inverse
-        return (directions @ inverse, pulled @ scaled, updates @ scaled), np.vstack([along, triangle])
+        along, triangle, last_defect = np.zeros((self.rank, len(identity))), identity, np.inf
+        # If the prior's variances span many digits, normalizing loses some. Fresh products with C win them back.
+        for attempt in range(_MOST_NORMALIZATIONS):
+            for _ in range(2):
+                for other in others:
+                    pulled, directions, _ = other.remove_from(pulled, directions)
+                pulled, directions, coefficients = self.conjugates.remove_from(pulled, directions)
+                along += coefficients @ triangle
+            # C acts on orthonormal columns at first, so that a strong direction cannot swamp a weak one.
+            axes, sizes = (pulled, identity) if attempt else self.fields.qr(pulled)
+            updates = self.prior.apply(axes)
+            variances = self.fields.gram(axes, updates)
+            step, inverse, least = self.data.team.once(_normalizer, variances, sizes, self.data.qr(directions)[1])
+            if least < 0 and not attempt:
+                self._require_mere_rounding(least)
+            scaled, triangle = sizes @ inverse, step @ triangle
+            del axes  # QR mixes rows, so unknowns in small units would keep few digits there
+            directions, pulled, updates = directions @ inverse, pulled @ inverse, updates @ scaled
+            lengths = np.linalg.norm(scaled, axis=0)
+            defect = (
+                np.abs(step.T @ step - identity)
+                if attempt
+                else EPSILON * np.trace(variances) * np.outer(lengths, lengths)
+            )
+            # A steep triangle makes U a difference of far larger columns, and later blocks would magnify its error.
+            overlap = np.abs(coefficients @ inverse).max(initial=0.0)  # what the first projection had missed
+            measures = defect.max(), overlap, np.abs(step).max() * np.abs(inverse).max()
+            worst, overlap, steepness = self.data.team.max(measures)
+            settled = worst <= _TOLERATED_DEFECT or last_defect / 2 < worst < 0.1
+            if settled and overlap <= _TOLERATED_OVERLAP and steepness <= _STEEPEST:
+                break
+            last_defect = worst if attempt else np.inf
+        if max(worst, overlap) > 0.1:
+            raise ConvergenceError(
+                "The data are so precise that rounding in the prior's products swamps what is left to learn. Use a "
+                "larger noise level, or reduce a low-rank prior to its coefficients: F @ S with GaussianPrior(std=1)."
+            )
+        return (directions, pulled, updates), np.vstack([along, triangle]), np.abs(defect)
+
+    def _require_mere_rounding(self, variance: float) -> None:
+        image = self.prior.apply(self.fields.random("normal", range(1), seed=0, stream="size of the prior"))
+        if -variance > max(1e-9, 1e3 * self.prior.accuracy) * self.fields.norms(image)[0]:
+            raise InputError("The prior covariance is not positive definite: a direction has negative variance.")
+
+    def require_unchanged_operator(self) -> None:
+        """Refuse an F that contradicts the adjoint solves that the basis rests on. It takes one forward solve."""
+        field = self.fields.random("normal", range(1), seed=0, stream="unchanged operator")
+        image, foretold = self.forward.apply(field), self.conjugates.pulled.gram(field)
+        slack = 30 * MISMATCH_LIMIT * np.linalg.norm(foretold) + 30 * self.forward.accuracy * self.data.norms(image)[0]
+        if np.linalg.norm(self.conjugates.data.gram(image) - foretold) > slack:
+            raise AdjointError(
+                "The forward operator contradicts earlier adjoint solves. Its adjoint is wrong, or it is not linear, "
+                "or it has changed since the problem was made; after a change, make a new InverseProblem."
+            )
 
     def extend(self, directions: Block) -> None:
         """Add orthonormal directions that are orthogonal to Q, at one adjoint solve and one prior product each."""
         count = directions.shape[1]
         if not count:
             return
-        (data, pulled, updates), coefficients = self.conjugate(directions)
+        (data, pulled, updates), coefficients, defect = self.conjugate(directions)
         weighted = self.mass.apply(updates)
         self.directions.append(directions)
         self.conjugates.append(data, pulled, updates)
@@ -111,6 +162,8 @@ class Basis:
         new["variance"] = 2 * np.triu(products, count - self.rank).sum(axis=0) - np.diag(products[-count:])
         new["information"] = np.log(np.abs(np.diag(coefficients[-count:])))
         new["signal"] = np.maximum((coefficients**2).sum(axis=0) - 1, 0)
+        roots = np.sqrt(np.abs(new["gain"]))
+        new["rounding"] = roots * (defect @ roots) + EPSILON * new["gain"]
         self.increments = np.concatenate([self.increments, new])
 
     def condition(self, field: Block, data: Block) -> tuple[Block, Block]:
@@ -124,29 +177,28 @@ class Basis:
         """Γ_k in Joseph's form, which does not subtract two nearly equal covariances. One prior product a column."""
 
         def apply(block: Block) -> Block:
-            field, data, _ = self.conjugates.remove_from(block, self.data.zeros(block.shape[1]))
-            image = self.prior.apply(field)
-            correction = self.conjugates.pulled.gram(image) + self.conjugates.data.gram(data)
-            return image - self.conjugates.updates.combine(correction)
+            field, data = self.condition(block, self.data.zeros(block.shape[1]))
+            image, held = self.prior.apply(field), self.conjugates
+            for _ in range(2):
+                correction = held.pulled.gram(image) + held.data.gram(data)
+                image, data = image - held.updates.combine(correction), data - held.data.combine(correction)
+            return image
 
         return Function(self.fields, self.fields, apply, parts=(self.prior,))
 
 
 def _normalizer(
-    prior_gram: np.ndarray, field_sizes: np.ndarray, data_sizes: np.ndarray, accuracy: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The triangle T, and its inverse, with TᵀT = field_sizesᵀ prior_gram field_sizes + data_sizesᵀ data_sizes."""
-    symmetric = (prior_gram + prior_gram.T) / 2
+    variances: np.ndarray, field_sizes: np.ndarray, data_sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The triangle T with TᵀT = field_sizesᵀ variances field_sizes + data_sizesᵀ data_sizes, and its inverse.
+
+    Negative eigenvalues of `variances` count as zero. The last result is the lowest of them, or 0.
+    """
+    symmetric, least = (variances + variances.T) / 2, 0.0
     try:
         root = np.linalg.cholesky(symmetric).T
     except np.linalg.LinAlgError:
         values, vectors = np.linalg.eigh(symmetric)
-        # A block within the null space of a singular prior holds only rounding, which counts for nothing beside I.
-        negative = np.sqrt(np.maximum(-values, 0))[:, None] * (vectors.T @ field_sizes)
-        if values[0] < -max(1e-6, 1e3 * accuracy) * values[-1] and np.linalg.norm(negative) > 1e-3:
-            raise InputError(
-                "The prior covariance is not positive definite: a direction has negative variance."
-            ) from None
-        root = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
-    triangle = np.linalg.qr(np.vstack([root @ field_sizes, data_sizes]), mode="r")
-    return triangle, scipy.linalg.lapack.dtrtri(triangle)[0]
+        root, least = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T, float(values[0])
+    triangle = np.asarray(np.linalg.qr(np.vstack([root @ field_sizes, data_sizes]), mode="r"))
+    return triangle, scipy.linalg.lapack.dtrtri(triangle)[0], least

@@ -54,8 +54,10 @@ class Ceiling:
         return min(usable, key=lambda level: level.half_width, default=None)
 
     def _since(self, rank: int, value: float, below: float, above: float, error: float) -> Level:
-        gain = self._basis.total("gain", rank)
-        rounding = error + 16 * EPSILON * abs(value) + 4 * self._basis.prior.accuracy * gain
+        basis, gain = self._basis, self._basis.total("gain", rank)
+        # Strong data magnify what rounding leaves of one column in the next.
+        relative = 4 * basis.prior.accuracy + EPSILON * basis.total("signal") ** 0.5
+        rounding = error + 16 * EPSILON * abs(value) + relative * gain + basis.total("rounding", rank)
         return Level(value - gain, below, above, rounding)
 
     def refine(self, tolerance: Tolerance, seed: int, memory: float, *, exact: bool = False) -> bool:
@@ -64,13 +66,18 @@ class Ceiling:
         estimate = estimate_trace(
             root.T @ self._basis.covariance @ root,
             tolerance,
-            psd=True,
+            psd=False,  # it is, but at the very limit of rounding a test of that could fail
             seed=seed,
             stream=f"prior trace {len(self.anchors)}",
             method="exact" if exact else "auto",
             memory_limit=memory,
         )
         low, high = estimate.interval
+        if self.prior_trace is not None:
+            # The subtraction is rough, but a gross disagreement with it means that rounding has spoilt the basis.
+            rough = self._since(0, self.prior_trace[0], 0.0, 0.0, self.prior_trace[1])
+            excess = abs(rough.value - estimate.value) - 100 * rough.rounding - 3 * (high - low)
+            low, high = low - max(excess, 0.0), high + max(excess, 0.0)
         anchor = self._basis.rank, estimate.value, estimate.value - low, high - estimate.value
         self.anchors = np.vstack([self.anchors, anchor])
         return estimate.converged

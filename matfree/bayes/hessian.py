@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from matfree.bayes.basis import Basis, Conjugates
-from matfree.errors import AdjointError
+from matfree.errors import ConvergenceError
 from matfree.linalg.cg import BlockCG
-from matfree.linalg.orthogonal import new_directions, orthonormal_range
+from matfree.linalg.orthogonal import DEPENDENT, new_directions, orthonormal_range
 from matfree.operators.base import EPSILON, Operator
 from matfree.operators.checks import MISMATCH_LIMIT
 from matfree.parallel.space import Block
+
+# Once the quadratic forms have fallen this far, y is mostly the rounding of its updates, and is computed afresh.
+_CANCELLED = 1e-8
 
 
 class HessianSolve(ABC):
@@ -55,6 +58,14 @@ class HessianSolve(ABC):
     def advance(self, enough: np.ndarray | float = 0.0) -> bool:
         """Do the next piece of work, for the columns whose `errors` pass `enough`. False if rounding leaves none."""
 
+    def require_time_left(self) -> None:
+        """Give up after many times the steps that exact arithmetic could need."""
+        if self.steps > 10 * min(self.basis.forward.shape) + 500:
+            raise ConvergenceError(
+                f"A Hessian solve has not converged in {self.steps} steps. Raise memory_limit, so that the basis can "
+                f"grow past {self.basis.rank} columns, or give the problem a good preconditioner."
+            )
+
     def verified_errors(self) -> np.ndarray:
         """`errors`, from true residuals."""
         return self.errors
@@ -71,8 +82,9 @@ class BasisSolve(HessianSolve):
         super().__init__(basis, x, d)
         self._residual: Block | None = None
         self._previous: tuple[Conjugates, ...] = ()
-        self._rounding = np.zeros(self.width)
-        self._input_sizes = basis.fields.norms(x) * _ratio(*map(basis.fields.norms, (self.solution, self._field)))
+        self._noisy_steps = np.zeros(self.width, dtype=int)
+        self._suspects_operator = True
+        self._peak = np.diag(self.upper)
         self.grows = True  # a caller may turn this off for the rest of the solve
         self.stiffness = np.inf  # the mean eigenvalue of I + G along the last residual
 
@@ -89,67 +101,64 @@ class BasisSolve(HessianSolve):
         if self._residual is None:
             self._measure()
             return True
-        wanted = self.errors > np.maximum(enough, self._rounding)
+        # A residual that is mostly the operator's own noise shows no way on.
+        wanted = (self.errors > enough) & (self._noisy_steps < 2)
         residual, self._residual = self._residual, None
-        return self._improve(residual[:, wanted], np.maximum(enough, self._rounding)[wanted])
+        floors = np.maximum(enough, DEPENDENT * self.errors)
+        return bool(wanted.any()) and self._improve(residual, wanted / np.where(wanted, floors, 1.0))
 
     def _measure(self) -> None:
         basis, data = self.basis, self.basis.data
-        image = basis.forward.apply(self.solution)
+        image = _apply_to_range(basis.forward, self.solution)
         residual = image + self._data
-        # Along Q the adjoint solves have foretold the image, so anything there is the operator's own error.
+        # Along Q the adjoint solves have foretold the image, so anything there is rounding or a fault of F.
         stray = basis.directions.gram(residual)
         self._residual = residual - basis.directions.combine(stray)
         scale = data.norms(image) + data.norms(self._data) + basis.largest_row * basis.fields.norms(self.solution)
-        slack = 30 * MISMATCH_LIMIT * scale + 1e6 * basis.prior.accuracy * basis.largest_row * self._input_sizes
-        if (np.linalg.norm(stray, axis=0) > slack).any():
-            raise AdjointError(
-                "The forward operator contradicts earlier adjoint solves. Its adjoint is wrong, or it is not linear, "
-                "or it has changed since the problem was made; after a change, make a new InverseProblem."
-            )
+        if self._suspects_operator and (np.linalg.norm(stray, axis=0) > 30 * MISMATCH_LIMIT * scale).any():
+            basis.require_unchanged_operator()
+            self._suspects_operator = False
         gram = data.gram(self._residual, self._residual)
-        self.errors, self._rounding = np.sqrt(np.diag(gram)), basis.forward.accuracy * scale
-        self._residual_size = float(np.trace(gram))
+        self.errors, self._residual_size = np.sqrt(np.diag(gram)), float(np.trace(gram))
         self.gap = data.team.once(_parallel_sum, self.gap, gram)
         if self.grows and basis.has_room(self.width):
             basis.spare = self._residual
 
-    def _improve(self, residual: Block, enough: np.ndarray) -> bool:
+    def _improve(self, residual: Block, scales: np.ndarray) -> bool:
+        """Search along the residual's columns, less whatever `scales` makes smaller than about 1."""
         basis = self.basis
-        if not residual.shape[1]:
-            return False
-        residual = residual / np.maximum(enough, EPSILON * basis.data.norms(residual))
-        if self.grows and basis.has_room(residual.shape[1]) and not self._previous:
-            directions, sizes = new_directions(basis.directions, residual, 0.3)
+        if self.grows and basis.has_room(int(np.count_nonzero(scales))) and not self._previous:
+            directions, sizes = new_directions(basis.directions, residual * scales, 0.3)
             if not basis.rank and len(sizes) > 1 and sizes[-1] < 1e-3 * sizes[0]:
                 # A few directions tower over the rest, and may be all that matters. Bounds start afresh without them.
                 directions, self.gap = directions[:, sizes >= 1e-3 * sizes[0]], self.upper
-            start = basis.rank
+            start, held = basis.rank, basis.conjugates
             basis.extend(directions)
-            basis.spare = basis.data.zeros(0)
-            held = basis.conjugates
             new = held.data.block(start), held.pulled.block(start), held.updates.block(start)
         else:
-            directions = orthonormal_range(basis.data, residual, 0.3)[0]
-            del residual
-            if not directions.shape[1]:
-                return False
-            new, basis.spare = basis.conjugate(directions, *self._previous)[0], basis.data.zeros(0)
+            directions = orthonormal_range(basis.data, residual * scales, 0.3)[0]
+            new = basis.conjugate(directions, *self._previous)[0]
             self._previous = (basis.empty_conjugates(directions.shape[1]),)
             self._previous[0].append(*new)
-        self._move(*new)
+        basis.spare = basis.data.zeros(0)
+        self._move(*new, residual)
         return directions.shape[1] > 0
 
-    def _move(self, data: Block, pulled: Block, updates: Block) -> None:
+    def _move(self, data: Block, pulled: Block, updates: Block, residual: Block) -> None:
         basis = self.basis
         lengths = basis.fields.gram(updates, self._field) + basis.data.gram(data, self._data)
+        foretold = basis.data.gram(data, residual)  # the same by the forward solve, where `lengths` is by the adjoint
+        self._noisy_steps += np.linalg.norm(lengths - foretold, axis=0) > np.linalg.norm(foretold, axis=0) / 2
         self._field = self._field - pulled @ lengths
         self._data = self._data - data @ lengths
         self.solution = self.solution - updates @ lengths
+        if ((lengths**2).sum(axis=0) > np.diag(self.upper) - _CANCELLED * self._peak).any():
+            self._field, self._data = basis.condition(self._field, self._data)
+            self.solution, self._peak = basis.prior.apply(self._field), np.zeros(self.width)
         gained = lengths.T @ lengths
         self.noise = basis.data.gram(self._data, self._data)
         self.upper = _symmetric(basis.fields.gram(self._field, self.solution)) + self.noise
-        self.progress = self.progress + gained
+        self.progress, self._peak = self.progress + gained, np.maximum(self._peak, np.diag(self.upper))
         # After a large step the difference is mostly rounding, which must not pass for a small gap.
         remaining = self.gap - gained + 1e-12 * np.diag(np.diag(gained))
         self.gap = 0 * gained if basis.complete else basis.data.team.once(_positive_part, remaining)
@@ -174,10 +183,14 @@ class PreconditionedSolve(HessianSolve):
         return 2 * self.width
 
     def advance(self, enough: np.ndarray | float = 0.0) -> bool:
-        moved = self._iteration.step()
+        fields, before = self.basis.fields, self._iteration.solution
+        self._iteration.step()
         self.steps += 1
         self._assess()
-        return moved
+        stuck = fields.norms(self.solution - before) <= 10 * EPSILON * fields.norms(self.solution)
+        if stuck.all() and (self.errors**2 > 1e-8 * np.abs(fields.dots(self.solution, self._rhs))).any():
+            raise ConvergenceError("CG has stopped far from the solution. The preconditioner is singular, or nearly.")
+        return not stuck.all()
 
     def verified_errors(self) -> np.ndarray:
         self._iteration.restart()
@@ -194,6 +207,16 @@ class PreconditionedSolve(HessianSolve):
         self.progress = self._start - self.upper
         self.noise = _symmetric(explained - unexplained - fields.gram(y, self._precision.apply(y)))
         self.errors = np.sqrt(np.abs(np.diag(self.gap)))
+
+
+def _apply_to_range(operator: Operator, block: Block) -> Block:
+    """``operator.apply(block)``, for fewer products if the columns are dependent, as under a low-rank mass."""
+    space, gram = operator.domain, operator.domain.gram(block, block)
+    scales = _ratio(np.ones(len(gram)), np.sqrt(np.diag(gram)))
+    if space.team.once(np.linalg.eigvalsh, scales[:, None] * gram * scales)[0] > 1e-13:
+        return operator.apply(block)
+    directions = orthonormal_range(space, block * scales, 64 * EPSILON)[0]
+    return operator.apply(directions) @ space.gram(directions, block)
 
 
 def _ratio(top: np.ndarray | float, bottom: np.ndarray | float) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,10 +17,6 @@ from matfree.operators.arrays import positive_number, real_array
 from matfree.operators.base import Function, Operator
 from matfree.parallel.space import Block
 from matfree.stochastic.estimate import Cost, Tolerance
-
-# The last data whose solves the basis holds, each with its tolerance.
-_held: WeakKeyDictionary[Workspace, dict[tuple[bytes, ...], float]] = WeakKeyDictionary()
-_REMEMBERED_DATA = 1000
 
 
 class Posterior:
@@ -144,19 +139,10 @@ def posterior_means(problem: InverseProblem, ys: Any, *, rtol: float = FIELD_RTO
 def _means(work: Workspace, data: Block, rtol: float) -> Block:
     rtol = positive_number(rtol, "rtol")
     work.setting.forward.check_adjoint()
-    innovation = work.whiten.apply(data - work.setting.forward.image_of_mean(work.setting.prior.mean))
-    held, key, centre = _held.setdefault(work, {}), digest(work.data, data), work.setting.prior.mean
+    centre = work.setting.prior.mean
+    innovation = work.whiten.apply(data - work.setting.forward.image_of_mean(centre))
 
-    def from_basis() -> Block:
-        return centre + work.start_solve(work.fields.zeros(data.shape[1]), innovation).solution
+    def means() -> Block:
+        return solve(work, d=innovation, question="posterior mean", rtol=rtol, offset=centre).block
 
-    if held.get(key, np.inf) <= rtol:
-        return from_basis()
-    means = solve(work, d=innovation, question="posterior mean", rtol=rtol, offset=centre).block
-    if not work.basis.complete and data.shape[1] <= work.wide_block:
-        sizes = np.minimum(work.fields.norms(means), work.fields.norms(means - centre))
-        if (work.fields.norms(from_basis() - means) <= rtol / 2 * sizes).all():
-            held[key] = rtol
-    if len(held) > _REMEMBERED_DATA:
-        del held[next(iter(held))]
-    return means
+    return work.remembered(("mean", digest(work.data, data), rtol), means) if data.shape[1] == 1 else means()

@@ -107,16 +107,17 @@ def weigh(blocks: Sequence[ProbeBlock], term: Term, deflated: bool) -> np.ndarra
     Blocks that sample the same matrix get equal weights, unless one is far less finished than the rest. Their own
     spreads rise with their means, so weighting by those would bias the result.
     """
-    spreads = np.array([max(end.deviation for end in block.ends(term, deflated)) for block in blocks])
+    widths = np.array([block.width for block in blocks])
+    spreads = widths**0.5 * [max(end.deviation for end in block.ends(term, deflated)) for block in blocks]
     looseness = np.array([block.looseness(term) for block in blocks])
     ranks = np.array([block.rank if deflated else 0 for block in blocks])
     errors = np.zeros(len(blocks))
     for rank in np.unique(ranks):
         alike = ranks == rank
         spread, typical = (np.sort(values[alike])[(alike.sum() - 1) // 2] for values in (spreads, looseness))
-        errors[alike] = np.hypot(spread, alike.sum() ** 0.5 * np.maximum(looseness[alike], 3 * typical))
+        errors[alike] = np.hypot(spread, widths[alike].sum() ** 0.5 * np.maximum(looseness[alike], 3 * typical))
     errors = np.maximum(errors, EPSILON * max(np.trace(blocks[-1].upper), 1e-280))
-    weights = (errors.min() / errors) ** 2
+    weights = widths * (errors.min() / errors) ** 2
     return weights / weights.sum()
 
 

@@ -81,7 +81,7 @@ class InverseProblem:
         team = operator.domain.team if comm is None else team_of(comm)
         machine.limit_blas_threads(team)
         team.require_same((memory_limit, block_size, check_adjoint), "memory_limit, block_size and check_adjoint")
-        self._given = given | {"forward": operator if isinstance(operator, Matrix) else forward}
+        self._given: dict[str, Any] = given | {"forward": operator if isinstance(operator, Matrix) else forward}
         self.fields, self.data = Layout(team, operator.domain), Layout(team, operator.codomain)
 
         column_bytes = 8.0 * _VECTORS_IN_A_SOLVE * sum(operator.shape)

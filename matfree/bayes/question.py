@@ -9,7 +9,6 @@ import numpy as np
 from matfree.bayes.forecast import cg_steps
 from matfree.bayes.hessian import BasisSolve, HessianSolve
 from matfree.bayes.workspace import Progress, Workspace
-from matfree.errors import ConvergenceError
 from matfree.operators.arrays import whole_number
 from matfree.parallel.space import Block, Space
 from matfree.stochastic.estimate import Cost
@@ -79,12 +78,13 @@ class Question:
         errors, and whether it finished within the budget.
         """
         work, run, verified, squares = self.work, None, inf, np.full(x.shape[1], inf)
-        for _ in range(20 * min(work.data.size, work.fields.size) + 1000):
+        while True:
             if not self.basis.complete and self.complete_if_cheaper(2 * waiting):
                 run = None
             run = run or work.start_solve(x, d, preconditioned=self.affords(4 * x.shape[1]))
-            if isinstance(run, BasisSolve) and run.grows and run.steps:
-                run.grows = self.keeps_growing(2 * waiting * max(run.steps, cg_steps(run.stiffness, _USUAL_REDUCTION)))
+            if isinstance(run, BasisSolve):
+                steps = cg_steps(run.stiffness, _USUAL_REDUCTION) if run.steps else 0
+                run.grows = self.keeps_growing(2 * waiting * max(run.steps, steps, 4))
             # Every step lowers the errors, so the last ones measured stay bounds.
             squares, enough = np.where(np.isfinite(run.errors), run.errors**2, squares), np.maximum(allowed(run), 0.0)
             if (squares <= enough).all():
@@ -100,7 +100,7 @@ class Question:
             if not run.advance(enough**0.5):
                 return run, squares, True
             self.report()
-        raise ConvergenceError("A Hessian solve did not converge. Give the problem a preconditioner or more memory.")
+            run.require_time_left()
 
 
 def digest(space: Space, block: Block) -> tuple[bytes, ...]:

@@ -9,7 +9,8 @@ import numpy as np
 from matfree.bayes.planner import METHODS, Planner
 from matfree.bayes.probes import Term
 from matfree.bayes.problem import InverseProblem, workspace_of
-from matfree.bayes.solving import FIELD_RTOL, solve
+from matfree.bayes.question import digest
+from matfree.bayes.solving import Solved, solve
 from matfree.bayes.verdict import Reading
 from matfree.bayes.workspace import Workspace
 from matfree.errors import InputError
@@ -69,10 +70,10 @@ def bayes_risk(
     before, planner = work.cost, _planner(work, Term.RISK, tolerance, method, seed, max_solves)
     verdict = planner.run()
     terms, (chosen, reason) = verdict.terms(), planner.describe(verdict)
-    shared = {"method": chosen, "cost": work.cost - before, "reason": reason}
+    shared: dict[str, Any] = {"method": chosen, "cost": work.cost - before, "reason": reason}
     variance, bias = (Estimate(**_judged(terms[term], tolerance), **shared) for term in (Term.VARIANCE, Term.BIAS))
     whole = _judged(terms[Term.RISK], tolerance)
-    return Risk(**whole, **shared, history=tuple(planner.history), variance=variance, bias=bias)  # type: ignore[arg-type]
+    return Risk(**whole, **shared, history=tuple(planner.history), variance=variance, bias=bias)
 
 
 def estimator_variance(
@@ -116,8 +117,11 @@ def mse(
     # The variance goes first, as its blocks build the basis faster than the bias's single column would.
     variance = _variance(work, tolerance, method, seed, max_solves)
     before = work.cost
-    clean = work.basis.forward.apply(departure)
-    solved = solve(work, d=clean, question="bias", rtol=FIELD_RTOL, offset=-departure, weighted=True)
+
+    def solve_for_bias() -> Solved:
+        return solve(work, d=work.basis.forward.apply(departure), question="bias", offset=-departure, weighted=True)
+
+    solved = work.remembered(("bias", digest(work.fields, departure)), solve_for_bias)
     both = np.hstack([solved.block, departure])
     size, whole = np.sqrt(np.abs(work.fields.dots(both, work.setting.norm.operator.apply(both))))
     error = solved.errors[0] + work.operator_error * size + 4 * work.basis.forward.accuracy * whole
@@ -126,8 +130,8 @@ def mse(
         **_judged(squared, tolerance), method="exact" if work.basis.complete else "cg", cost=work.cost - before
     )
     total = Reading(variance.value + squared.value, *np.add(variance.interval, squared.interval).tolist())
-    shared = {"method": variance.method, "cost": variance.cost + bias.cost, "reason": variance.reason}
-    return Risk(**_judged(total, tolerance), **shared, variance=variance, bias=bias)  # type: ignore[arg-type]
+    shared: dict[str, Any] = {"method": variance.method, "cost": variance.cost + bias.cost, "reason": variance.reason}
+    return Risk(**_judged(total, tolerance), **shared, variance=variance, bias=bias)
 
 
 def _planner(work: Workspace, term: Term, tolerance: Tolerance, method: str, seed: int, budget: int | None) -> Planner:

@@ -53,12 +53,14 @@ class Sampler:
     def draw_free(self, probes: int) -> None:
         """Add about this many probes when the basis is complete, so that they need no solves."""
         work, self.solve = self._work, None
-        for _ in range(max(1, probes // work.width)):
-            solve = work.start_solve(work.probes(work.width, self._seed))
+        width = work.wide_block if probes >= work.wide_block else work.width
+        for _ in range(max(1, probes // width)):
+            solve = work.start_solve(work.probes(width, self._seed))
             self.blocks.append(ProbeBlock.start(solve, work.probe_overlaps))
 
     def advance(self, solve: HessianSolve) -> None:
         rank, steps = self._work.basis.rank, solve.steps
+        solve.require_time_left()
         self.stalled = not solve.advance()
         self.blocks[-1] = self.blocks[-1].after(solve)
         if self.stalled:

@@ -1,6 +1,7 @@
 """A workspace's paid-for state as named arrays, and the way back. The names are the checkpoint format's."""
 
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 
@@ -66,8 +67,9 @@ def restore_small_parts(work: Workspace, parts: dict[str, np.ndarray]) -> None:
     for prefix in (name.removesuffix("/places") for name in parts if name.endswith("/places")):
         _, method, seed, _ = prefix.split("/")
         for index, place in enumerate(parts[f"{prefix}/places"]):
-            values = {name: parts[f"{prefix}/{name}"][index] for name in _BLOCK_FIELDS}
-            placed.append((place, (method, int(seed)), ProbeBlock(**values | {"rank": int(values["rank"])})))
+            values: dict[str, Any] = {name: parts[f"{prefix}/{name}"][index] for name in _BLOCK_FIELDS}
+            values["rank"] = int(values["rank"])
+            placed.append((place, (method, int(seed)), ProbeBlock(**values)))
     for _, key, block in sorted(placed, key=lambda entry: entry[0]):
         work.samples[key].append(block)
 

@@ -1,9 +1,10 @@
 """Everything that one problem has computed, kept so that no later question repeats a PDE solve."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from matfree.bayes.hessian import BasisSolve, HessianSolve, PreconditionedSolve
 from matfree.bayes.norm import Norm
 from matfree.bayes.prior import PlacedPrior
 from matfree.bayes.probes import ProbeBlock
-from matfree.linalg.orthogonal import completing_directions, new_directions
-from matfree.operators.base import EPSILON, Operator
+from matfree.linalg.orthogonal import completing_directions, new_directions, spanning_blocks
+from matfree.operators.base import EPSILON, Diagonal, Operator
 from matfree.operators.counting import Counted
 from matfree.parallel.machine import require_memory
 from matfree.parallel.space import Block
 from matfree.stochastic.estimate import Cost
+
+T = TypeVar("T")
 
 _WIDEST_BLOCK = 64
 _DENSE_IS_CHEAP = 10_000
@@ -67,6 +70,7 @@ class Workspace:
         self.fields, self.data = self.basis.fields, self.basis.data
         self.ceiling = Ceiling(self.basis, setting.norm, setting.prior.trace)
         self.samples: dict[tuple[str, int], list[ProbeBlock]] = defaultdict(list)  # by method and seed
+        self._answers: dict[Hashable, Any] = {}
         self.probes_drawn = 0
         self.probe_overlaps = np.zeros((0, 0))  # the cosines between the signs behind the last probes
 
@@ -91,6 +95,14 @@ class Workspace:
         """Tell the observers. Call it only when the state is whole, as one of them may save it."""
         for observer in self.setting.observers:
             observer(progress)
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The field for `key`, computed unless it is among the latest. The basis may not hold a solve's steps."""
+        result = self._answers.pop(key) if key in self._answers else compute()
+        self._answers[key] = result
+        if len(self._answers) > np.clip(0.02 * self.setting.memory / (8 * self.fields.size), 2, 1000):
+            del self._answers[next(iter(self._answers))]
+        return result
 
     def begin(self, after_step: Callable[[], None], budget: float = np.inf) -> None:
         """Do what every question starts with: test the adjoint, and tabulate a time stepper with few sensors."""
@@ -181,16 +193,25 @@ class Workspace:
         if forward.solves_to_tabulate <= self.data.size - basis.rank or self.data.size > basis.capacity:
             forward.tabulate(width, after_step)
         if forward.by_inputs and forward.is_tabulated:
-            for start in range(0, self.fields.size, width):
-                images = self.whiten.apply(forward.outputs.block(start, min(start + width, self.fields.size)))
+            for fields in spanning_blocks(self.fields, width):
+                images = basis.forward.apply(fields)
                 units = images / np.maximum(self.data.norms(images), np.finfo(float).tiny)
                 basis.extend(new_directions(basis.directions, units, 16 * EPSILON)[0])
                 after_step()
             basis.spans_range = True
         else:
-            for directions in completing_directions(basis.directions, width):
-                basis.extend(directions)
-                after_step()
+            for rows in (*self._sharpest_rows(), None):
+                for directions in completing_directions(basis.directions, width, rows):
+                    basis.extend(directions)
+                    after_step()
+
+    def _sharpest_rows(self) -> list[Block]:
+        """Growing masks of the data whose noise is far below the rest's. Mixed with those, they would drown them."""
+        weights = self.whiten.diagonal() if isinstance(self.whiten, Diagonal) and not self.basis.rank else None
+        if weights is None:
+            return []
+        most, least = np.abs(self.data.team.max([weights.max(initial=0), -weights[weights > 0].min(initial=np.inf)]))
+        return [weights > most / 1e4**tier for tier in range(1, 1 + int(np.log10(max(1.0, most / least)) // 4))]
 
     @property
     def operator_error(self) -> float:

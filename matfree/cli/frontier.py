@@ -102,7 +102,7 @@ def _from_example(args: Namespace) -> tuple[Any, int | None]:
 
 
 def _from_samples(args: Namespace) -> Any:
-    reading = {"decimal": {"point": ".", "comma": ",", None: None}[args.decimal], "comm": world()}
+    reading: dict[str, Any] = {"decimal": {"point": ".", "comma": ",", None: None}[args.decimal], "comm": world()}
     samples = _matrix_or_vector(args.samples, reading)
     samples = samples.toarray() if hasattr(samples, "toarray") else samples
     samples = samples.T if args.transpose else samples

@@ -152,6 +152,7 @@ class _ScaledBasis(Basis):
             return
         grams = grams_of(self._parent)
         columns, new = self.data.team.once(_new_columns, grams, self._mixing, beta)
+        new["rounding"] = self._parent.increments["rounding"][known:]
         self._mixing = np.hstack([np.pad(self._mixing, ((0, self.rank - known), (0, 0))), columns])
         fields = self._mixing / beta**0.5
         for mixed, mixing in zip(self._mixed, (self._mixing, fields, fields), strict=True):

@@ -41,12 +41,28 @@ def new_directions(basis: Columns, block: Block, floor: float | None = None) -> 
     return directions[:, :sound], sizes[:sound]
 
 
-def completing_directions(basis: Columns, width: int) -> Iterator[Block]:
-    """Blocks that make an orthonormal basis span its whole space. Append each before asking for the next."""
-    space = basis.space
+def spanning_blocks(space: Space, width: int) -> Iterator[Block]:
+    """Blocks whose columns together span the space: the identity if it fits in one, and otherwise random ones.
+
+    An operator shows its strongest directions to the first random block. Unit vectors would show it weak ones first,
+    and orthogonalizing strong directions against those squares the condition number.
+    """
+    if space.size <= width:
+        yield space.units(range(space.size))
+        return
     for start in range(0, space.size, width):
-        if basis.count == space.size:
-            return
-        # Any missing direction has a share of 1/size or more in some unit vector, so this floor cannot lose it.
-        units = space.units(range(start, min(start + width, space.size)))
-        yield new_directions(basis, units, 0.1 / space.size**0.5)[0] if basis.count else units
+        yield space.random("normal", range(start, min(start + width, space.size)), seed=0, stream="spanning")
+
+
+def completing_directions(basis: Columns, width: int, rows: Block | None = None) -> Iterator[Block]:
+    """Blocks that make an orthonormal basis span its whole space. Append each before asking for the next.
+
+    With `rows`, a mask in one column outside which the basis is zero, they span only those rows.
+    """
+    space = basis.space
+    if rows is None and not basis.count and space.size <= width:
+        yield from spanning_blocks(space, width)
+    size = space.size if rows is None else int(space.team.sum(rows.sum()))
+    while basis.count < size:
+        block = space.random("normal", range(basis.count, min(basis.count + width, size)), seed=0, stream="completing")
+        yield new_directions(basis, block if rows is None else rows * block)[0]

@@ -99,7 +99,7 @@ def test_the_scaled_basis_is_the_basis_of_the_scaled_problem():
     probes = np.eye(50, 3)
 
     assert_allclose(view.basis.covariance.apply(probes), scaled.basis.covariance.apply(probes), atol=1e-9)
-    for name in scaled.basis.increments.dtype.names:
+    for name in ("gain", "variance", "information", "signal", "damping"):
         assert_allclose(view.basis.increments[name], scaled.basis.increments[name], rtol=1e-5, err_msg=name)
 
 
