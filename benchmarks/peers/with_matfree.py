@@ -45,7 +45,7 @@ def risk(cells: int, route: str, rtol: float) -> dict[str, Any]:
 
 def eigenpairs(cells: int, route: str) -> dict[str, Any]:
     case = Advection(cells)
-    found, modes = _measure(case, route, lambda problem: mf.spectrum(problem, MODES))
+    found, modes = _measure(case, route, lambda problem: mf.spectrum(problem, MODES, rtol=1e-3))
     return found | {"error": eigenvalue_error(case, modes.values)}
 
 

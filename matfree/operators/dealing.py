@@ -52,7 +52,7 @@ class _Dealt(Operator):
         by_group = dict(grid.team.gather((grid.group, numbers)))
         ordered = [by_group[group] for group in range(grid.groups)]
         shares = [range(*ends) for ends in pairwise(accumulate(map(len, ordered), initial=0))]
-        return np.concatenate(ordered), grid.from_groups(rows, shares)
+        return np.concatenate(ordered), grid.from_groups(rows, shares, by_columns=True)
 
     def diagonal(self) -> Block | None:
         native = self._operator.diagonal()

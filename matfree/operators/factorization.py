@@ -22,6 +22,7 @@ _TOLERATED_ASYMMETRY = 1e-5  # a symmetric matrix that was computed in single pr
 _LARGEST_CONDITION = 1e15
 _LARGEST_ERROR = 1e-3
 _SEMIDEFINITE_SHIFT = 1e-9
+_SMALL_FACTORS = 1e7  # entries
 
 
 class Inverse(Operator):
@@ -118,11 +119,12 @@ def _choose_solver(
     from matfree.operators import petsc_solver
 
     factor = petsc_solver.can_factor(operator) and factors_fit(space, rows, SUPERNODAL_ENTRIES)
-    # On one rank, scikit-sparse solves blocks three times as fast as any factorization in PETSc.
-    whole = factor and space.team.size == 1 and direct.cholmod() and not petsc_solver.has_options(prefix)
+    # On one rank, CHOLMOD solves blocks three times as fast as any factorization in PETSc, and SuperLU, while its
+    # factors stay as sparse as on a plane mesh, nearly twice.
+    whole = factor and space.team.size == 1 and not petsc_solver.has_options(prefix)
 
     def attempt(matrix: Any, definite: bool) -> Inverse | None:
-        if whole and definite:
+        if whole and ((definite and direct.cholmod()) or factors_fit(space, rows, _SMALL_FACTORS)):
             return _invert_whole(space, matrix, name, facts, definite)
         ours = definite and factor and facts.is_symmetric and not petsc_solver.has_options(prefix)
         if ours and (solve := substructured(space, matrix)):

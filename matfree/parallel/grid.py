@@ -54,12 +54,16 @@ class Grid:
         )
         return result
 
-    def from_groups(self, block: Block, shares: Sequence[range]) -> Block:
-        """The reverse of `to_groups`, for shares that do not overlap. Collective."""
-        result = np.empty((self.shared.local_size, sum(map(len, shares))))
+    def from_groups(self, block: Block, shares: Sequence[range], *, by_columns: bool = False) -> Block:
+        """The reverse of `to_groups`, for shares that do not overlap. Collective.
+
+        With `by_columns` the result and the messages are column-major, which spares such a block two transposes.
+        """
+        result = np.empty((self.shared.local_size, sum(map(len, shares))), order="F" if by_columns else "C")
+        turn = np.transpose if by_columns else np.asarray
         self.team.exchange(
-            {rank: block[rows] for rank, rows in self._holders.items()},
-            {rank: result[rows, _slice(shares[self._group_of[rank]])] for rank, rows in self._users.items()},
+            {rank: turn(block[rows]) for rank, rows in self._holders.items()},
+            {rank: turn(result[rows, _slice(shares[self._group_of[rank]])]) for rank, rows in self._users.items()},
         )
         return result
 
