@@ -60,12 +60,14 @@ def main() -> None:
         [[result[term] for term in TERMS] for cell, result in zip(cells, results, strict=True) if cell[1] != "exact"]
     )
     held, padding = sampled[..., 0], np.nanmedian(sampled[..., 1], axis=0)
+    lowest = min(share for result in results for share, _ in result.values())
     note = (
-        f"Pooled coverage is {held.mean():.1%}, and the lowest cell has {held.min():.1%}. The median padding is "
+        f"Pooled coverage is {held.mean():.1%}, and the lowest cell has {lowest:.1%}. The median padding is "
         f"{padding[0]:.1f} for the risk, {padding[1]:.1f} for the variance and {padding[2]:.1f} for the bias.\n\n"
         f"Each cell is {seeds} seeds at rtol = 1e-2 with about {side**2} unknowns; `hutchinson` has a budget of "
         f"{HUTCHINSON_BUDGET} solves, and `exact` draws nothing, so it runs once. Padding is the median half-width "
-        "over the 95th percentile of the true error."
+        "over the 95th percentile of the true error. Where `hutchinson` is padded, its budget ended before its solves "
+        "did, so the interval is mostly their bound."
     )
     header = ["Problem", "Method", *(f"Coverage: {term}" for term in TERMS), *(f"Padding: {term}" for term in TERMS)]
     publish("coverage", header, rows, note, arguments.quick)

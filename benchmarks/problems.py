@@ -115,10 +115,15 @@ def advection(side: int) -> Known:
     return _with_noise(forward, *_smooth_prior(side, 2), 0.05, sp.csr_array(sp.kron(line, line)))
 
 
-def poisson(side: int) -> Known:
+def poisson(side: int, noise: float = 0.002) -> Known:
     operator = (laplacian(side, 2) + 10 * sp.eye_array(side**2)).toarray()
     forward = scipy.linalg.solve(operator, _points(round(0.43 * side**2), side**2).T, assume_a="pos").T
-    return _with_noise(forward, *_smooth_prior(side, 2, 0.05), 0.002)
+    return _with_noise(forward, *_smooth_prior(side, 2, 0.05), noise)
+
+
+def poisson_noisy(side: int) -> Known:
+    """Low rank would cost more than exact algebra here, and deflation less."""
+    return poisson(side, 0.012)
 
 
 def tomography(side: int) -> Known:
@@ -170,8 +175,8 @@ def black_box_prior(side: int) -> Known:
 BUILDERS: dict[str, Callable[[int], Known]] = {
     builder.__name__: builder
     for builder in (
-        heat_few_sensors, heat, heat_3d, advection, poisson, tomography, deblurring, overdetermined, dominant,
-        black_box_prior,
+        heat_few_sensors, heat, heat_3d, advection, poisson, poisson_noisy, tomography, deblurring, overdetermined,
+        dominant, black_box_prior,
     )
 }  # fmt: skip
 

@@ -13,6 +13,7 @@ from matfree.stochastic.sampling import TAIL, Mean
 
 # The low-rank method tests a new block at every step, and stops at the first that passes.
 _REPEATED_TAIL = 0.002
+_LONG_SUM = 4e-13  # the relative rounding of a sum over a whole basis
 _NOTHING = Pooled(Mean(0.0), Mean(0.0))
 
 
@@ -62,7 +63,7 @@ class Verdict:
         base = level.value + (variance * basis.total("variance") if self.deflated else 0.0)
         middle = max(0.0, base + (low + high) / 2)
         noise = abs(basis.total("variance")) or middle
-        inexact = self._work.operator_error * (max(middle, noise) * noise) ** 0.5 + level.rounding
+        inexact = self._work.operator_error * (max(middle, noise) * noise) ** 0.5 + level.rounding + _LONG_SUM * middle
         lowest = max(0.0, base + low - hypot(below, level.below) - inexact)
         highest = max(0.0, base + high + hypot(above, level.above) + inexact)
         if self._one_sided and term is Term.RISK and highest < inf and not self._exact:
