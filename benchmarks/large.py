@@ -58,13 +58,17 @@ def deblur_risk(case, width, noise):
     return float(np.sum(1 / (np.outer(gains, gains) ** 2 / noise_variance + deblur.PRIOR_STD**-2)))
 
 
-def run(label, ranks, model, *, memory_limit=None, **options):
+def launch(ranks, module, job):
+    """Run ``python -m MODULE --work JOB`` under mpiexec, and return the JSON on its last line."""
     launcher = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
-    job = json.dumps([model, options, memory_limit])
-    command = [launcher, "-n", str(ranks), sys.executable, "-m", "benchmarks.large", "--work", job]
+    command = [launcher, "-n", str(ranks), sys.executable, "-m", module, "--work", json.dumps(job)]
     threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=ROOT, env=os.environ | threads, stdout=subprocess.PIPE, text=True, check=True)
-    found = json.loads(done.stdout.splitlines()[-1]) | {"label": label}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run(label, ranks, model, *, memory_limit=None, **options):
+    found = launch(ranks, "benchmarks.large", [model, options, memory_limit]) | {"label": label}
     print(f"{label}: {found['seconds']:.1f} s", file=sys.stderr, flush=True)
     return found
 

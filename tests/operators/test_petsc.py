@@ -124,7 +124,8 @@ def test_a_build_without_mumps_uses_the_factorizations_of_petsc(monkeypatch):
         factorize(as_operator(assembled(MATRIX - 0.7 * np.eye(36)), "A"), "A", positive_definite=True)
 
 
-def test_mumps_gets_more_workspace_when_pivoting_needs_it():
+def test_mumps_gets_more_workspace_when_pivoting_needs_it(petsc):
+    petsc.Options("matfree_")["pc_factor_mat_solver_type"] = "mumps"  # one rank would otherwise take SuperLU
     matrix = laplacian(40) - 3.999 * scipy.sparse.eye_array(1600)  # small diagonal entries delay the pivots
     inverse = factorize(as_operator(assembled(matrix), "A"), "A")
     assert inverse._solver._ksp.getPC().getFactorMatrix().getMumpsIcntl(14) > 20
