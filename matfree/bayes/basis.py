@@ -9,7 +9,6 @@ orthonormal under I + G. They are found by Gram-Schmidt on the pairs (F̃ᵀq, q
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 
 from matfree.errors import AdjointError, ConvergenceError, InputError
 from matfree.operators.base import EPSILON, Function, Operator
@@ -201,4 +200,4 @@ def _normalizer(
         values, vectors = np.linalg.eigh(symmetric)
         root, least = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T, float(values[0])
     triangle = np.asarray(np.linalg.qr(np.vstack([root @ field_sizes, data_sizes]), mode="r"))
-    return triangle, scipy.linalg.lapack.dtrtri(triangle)[0], least
+    return triangle, np.linalg.inv(triangle), least

@@ -6,6 +6,7 @@ import numpy as np
 
 from matfree.operators.base import Operator
 from matfree.parallel import timing
+from matfree.parallel.machine import one_thread_pool
 from matfree.parallel.space import Block
 
 
@@ -19,12 +20,12 @@ class Counted(Operator):
 
     def apply(self, block: Block) -> Block:
         self._tally[self._kind] += block.shape[1]
-        with timing.phase(self._kind):
+        with timing.phase(self._kind), one_thread_pool():
             return self._operator.apply(block) if block.shape[1] else self.codomain.zeros(0)
 
     def apply_transpose(self, block: Block) -> Block:
         self._tally[self._transpose_kind] += block.shape[1]
-        with timing.phase(self._transpose_kind):
+        with timing.phase(self._transpose_kind), one_thread_pool():
             return self._operator.apply_transpose(block) if block.shape[1] else self.domain.zeros(0)
 
     @property
@@ -37,5 +38,5 @@ class Counted(Operator):
 
     def sweep(self, which: range) -> tuple[np.ndarray, Block]:
         self._tally[self._transpose_kind] += len(which)
-        with timing.phase(self._transpose_kind):
+        with timing.phase(self._transpose_kind), one_thread_pool():
             return self._operator.sweep(which)

@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 
@@ -40,6 +41,20 @@ def limit_blas_threads(team: Team) -> None:
         share = max(1, usable_cores() // ranks)
         for library in ThreadpoolController().lib_controllers:
             library.set_num_threads(min(share, library.num_threads))
+
+
+@cache
+def _scipy_blas() -> ThreadpoolController:
+    """The BLAS that SciPy's wheels carry beside NumPy's. Other builds share one, and then this is empty."""
+    loaded = ThreadpoolController()
+    paths = [Path(library.filepath) for library in loaded.lib_controllers]
+    own = [str(path) for path in paths if path.parent.name == "scipy.libs" or path.parent.parent.name == "scipy"]
+    return loaded.select(filepath=own)
+
+
+def one_thread_pool() -> AbstractContextManager[object]:
+    """Keep SciPy's own BLAS on one thread. Its idle threads and NumPy's otherwise fight, at half the speed."""
+    return _scipy_blas().limit(limits=1)
 
 
 @cache

@@ -1,7 +1,6 @@
 """QR of a tall block whose rows are split over a team."""
 
 import numpy as np
-import scipy.linalg
 
 from matfree.parallel.collectives import Team
 
@@ -63,7 +62,7 @@ def _cholesky_pair(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
 def _householder(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if block.size == 0:
         return np.zeros((len(block), 0)), np.zeros((0, block.shape[1]))
-    q, r = scipy.linalg.qr(block, mode="economic", check_finite=False)
+    q, r = np.linalg.qr(block)  # not SciPy's, whose threads would wake to fight NumPy's
     signs = np.where(np.diag(r) < 0, -1.0, 1.0)
     q *= signs
     return q, r * signs[:, None]
