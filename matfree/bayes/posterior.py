@@ -10,11 +10,11 @@ from matfree.bayes.prediction import Prediction, predict
 from matfree.bayes.problem import InverseProblem, workspace_of
 from matfree.bayes.question import digest
 from matfree.bayes.samples import posterior_samples
-from matfree.bayes.solving import FIELD_RTOL, solve
+from matfree.bayes.solving import FIELD_RTOL, posterior_covariance, solve
 from matfree.bayes.workspace import Workspace
 from matfree.errors import InputError
 from matfree.operators.arrays import positive_number, real_array
-from matfree.operators.base import Function, Operator
+from matfree.operators.base import Operator
 from matfree.parallel.space import Block
 from matfree.stochastic.estimate import Cost, Tolerance
 
@@ -38,8 +38,7 @@ class Posterior:
     @cached_property
     def covariance(self) -> Operator:
         """Γ_post as an operator on ``problem.fields.space``. Each product is a Hessian solve."""
-        work = self.workspace
-        return Function(work.fields, work.fields, lambda block: solve(work, block, question="covariance").block)
+        return posterior_covariance(self.workspace)
 
     def variance(
         self, rtol: float = 0.05, atol: float = 0.0, *, seed: int = 0, max_solves: int | None = None

@@ -8,7 +8,7 @@ from matfree.bayes.hessian import HessianSolve
 from matfree.bayes.question import Question
 from matfree.bayes.workspace import Workspace
 from matfree.linalg.orthogonal import orthonormal_range
-from matfree.operators.base import Diagonal, Operator
+from matfree.operators.base import Diagonal, Function, Operator
 from matfree.parallel.space import Block
 
 FIELD_RTOL = 1e-6
@@ -55,6 +55,11 @@ def solve(
         errors[columns] = np.sqrt(squares * gauge.largest()) if squares.any() else 0.0
         start = columns.stop
     return Solved(result, errors)
+
+
+def posterior_covariance(work: Workspace, rtol: float = FIELD_RTOL) -> Operator:
+    """Γ_post on the problem's field space. Each product is a Hessian solve."""
+    return Function(work.fields, work.fields, lambda block: solve(work, block, question="covariance", rtol=rtol).block)
 
 
 class _Gauge:

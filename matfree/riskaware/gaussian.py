@@ -7,10 +7,8 @@ import numpy as np
 from matfree.bayes.posterior import Posterior, posterior
 from matfree.bayes.problem import InverseProblem
 from matfree.bayes.risk import bayes_risk
-from matfree.bayes.solving import solve
-from matfree.bayes.workspace import Workspace
+from matfree.bayes.solving import posterior_covariance
 from matfree.errors import ConvergenceError, InputError
-from matfree.operators.base import Function, Operator
 from matfree.riskaware.base import Frontier, Settings, checked_mu, infeasible, require_unobserved
 from matfree.riskaware.curve import Curve
 from matfree.riskaware.results import Bounds, Lipschitz, Margin
@@ -18,11 +16,6 @@ from matfree.stochastic.estimate import Tolerance
 from matfree.stochastic.trace import estimate_trace
 
 SOLVER_RTOL = 1e-8
-
-
-def covariance_of(work: Workspace, rtol: float = SOLVER_RTOL) -> Operator:
-    """Γ_post on the problem's field space."""
-    return Function(work.fields, work.fields, lambda block: solve(work, block, question="covariance", rtol=rtol).block)
 
 
 class GaussianFrontier(Frontier):
@@ -35,7 +28,7 @@ class GaussianFrontier(Frontier):
         self._problem = problem = given.problem if isinstance(given, Posterior) else given
         work, tolerance = given.workspace, Tolerance(settings.rtol)
         self._solver_rtol = min(1e-5, settings.rtol / 100)
-        self._mass, self._covariance = work.setting.norm.operator, covariance_of(work, self._solver_rtol)
+        self._mass, self._covariance = work.setting.norm.operator, posterior_covariance(work, self._solver_rtol)
         weighted = self._mass @ self._covariance
         options: dict[str, Any] = {"psd": False, "seed": settings.seed, "block_size": work.width}
         # A posterior that dropped observations has a risk of its own, which the problem does not know.

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from matfree.bayes.posterior import Posterior
+from matfree.bayes.solving import posterior_covariance
 from matfree.errors import InputError, TooLargeError
 from matfree.operators.adapt import as_operator, is_petsc
 from matfree.operators.arrays import real_array, require_real
@@ -18,7 +19,7 @@ from matfree.parallel.collectives import team_of
 from matfree.parallel.machine import require_memory, team_bytes
 from matfree.parallel.space import Block, Space
 from matfree.riskaware.base import Settings
-from matfree.riskaware.gaussian import SOLVER_RTOL, covariance_of
+from matfree.riskaware.gaussian import SOLVER_RTOL
 from matfree.riskaware.kernels import Circulant, Entries, Relative, Stationary, Tiled
 from matfree.riskaware.krylov import CentralMoments, KrylovSource
 from matfree.riskaware.spectral import ExactModel
@@ -88,7 +89,7 @@ class LogNormal(ExactModel):
             raise InputError(f"from_posterior needs what matfree.posterior returns, not a {type(posterior).__name__}.")
         model, fields = cls.__new__(cls), posterior.problem.fields
         state = State(fields, posterior.workspace.setting.norm.given)
-        model.team, model._relative = fields.team, _tiled(covariance_of(posterior.workspace))
+        model.team, model._relative = fields.team, _tiled(posterior_covariance(posterior.workspace, SOLVER_RTOL))
         model._size = fields.space.size
         model._moments = _moments(state, fields.take(posterior.mean, "mean"), model._relative)
         return model
